@@ -1,0 +1,161 @@
+"""Recognising a conversation with no help from the client.
+
+Each reply leaves marks in the ledger: fingerprints that the next request of the same run can reproduce. Each request
+brings probes, the most telling first.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
+
+from proxy.apis.view import Reply, ToolCall, Turn, View
+from proxy.conversation.prints import canonical
+from proxy.conversation.steps import OBSERVATION
+from proxy.ledger.contract import Probe
+
+ACTIVE_SECONDS = 600
+WEAK_USES = 3  # so that many calls which merely quote one transcript don't all join it
+RESTARTS = 2
+_SCANNED_CHARS = 16_000
+_RANDOM_RUN = re.compile(r"[A-Za-z0-9]{8,}")
+_ID_IN_TEXT = re.compile(r"(?<![\w-])[\w-]{9,80}(?![\w-])", re.ASCII)
+_ID_PREFIX = re.compile(r"""call|tool|fc_|id['"]?[:=] ?['"]?$""")
+_ADDITION = re.compile(r"\n[ \t]{0,8}[^\W\d][^\n:：]{0,24}[:：]|Observation|</")
+_WHITESPACE = b" \t\r\n"
+# The first letter of a mark says what kind it is.
+BY_ID, BY_TEXT, BY_TAIL, BY_RETRY, BY_RESTART = "itlrs"
+
+
+def digest(*parts: str | bytes) -> str:
+    joined = b"\0".join(part if isinstance(part, bytes) else part.encode(errors="replace") for part in parts)
+    return sha256(joined).hexdigest()[:24]
+
+
+def is_telling(call_id: str) -> bool:
+    """Unlike `call_1`, which every run of some frameworks and servers has."""
+    return any(len(set(run)) >= 6 and not (run.isalpha() and run.islower()) for run in _RANDOM_RUN.findall(call_id))
+
+
+def _squeezed(text: str) -> bytes:
+    return text.encode().translate(None, _WHITESPACE)
+
+
+def _names(calls: Sequence[ToolCall]) -> bytes:
+    return "".join(call.name for call in calls).encode()
+
+
+def _arguments(calls: Sequence[ToolCall]) -> bytes:
+    return b"".join(canonical(call.arguments) for call in calls).translate(None, _WHITESPACE)
+
+
+def _first_line(text: str) -> bytes:
+    return _squeezed(text.lstrip()[:200].partition("\n")[0])[:64]
+
+
+def gist(text: str, calls: Sequence[ToolCall]) -> bytes:
+    """The start of a reply, which stays the same whatever the client appends to it."""
+    start = text[:1000].partition("Calling tools:")[0].partition("</")[0]
+    if observed := OBSERVATION.search(start):
+        start = start[: observed.start()]
+    return _squeezed(start)[:256] + _names(calls) + _arguments(calls)
+
+
+class Trail:
+    """One request's fingerprints, under one caller's scope."""
+
+    def __init__(self, view: View, scope: str) -> None:
+        self._view, self._turns, self._scope = view, view.turns, scope
+        first = next((index for index, turn in enumerate(view.turns) if turn.role == "assistant"), len(view.turns))
+        self.is_opening = first == len(view.turns) and not view.references
+        self.opening = digest(scope, *(turn.text for turn in view.turns[:first]))
+        self._task = next((turn.text for turn in view.turns if turn.role != "system"), "")
+        self._assistant_turns = [i for i in range(len(view.turns) - 1, first - 1, -1)[:64] if view.turns[i].role == "assistant"][:3]
+        self._hashed = sha256(scope.encode())
+        self._hashed_turns = 0
+
+    def id_mark(self, id: str) -> str:
+        return BY_ID + digest(self._scope, id)
+
+    def retry_mark(self) -> str:
+        last = self._turns[-1] if self._turns else Turn("user", "")
+        return BY_RETRY + digest(self.opening, str(len(self._turns)), last.call_id, last.text, *self._view.references[-1:])
+
+    def probes(self) -> list[Probe]:
+        ids = list(self._view.references[:-3:-1])
+        for index in self._assistant_turns:
+            ids += [call.id for call in self._turns[index].calls[:1] if is_telling(call.id)]
+        probes = [Probe(self.retry_mark(), max_uses=1), *(Probe(self.id_mark(id)) for id in ids)]
+        if not ids:
+            probes += [Probe(self.id_mark(id), WEAK_USES, ACTIVE_SECONDS) for id in self._ids_in_text()]
+            probes += map(Probe, self._transcript_probes())
+        for index in self._assistant_turns[:2]:
+            turn = self._turns[index]
+            marks = self._tail_marks(index, gist(turn.text, turn.calls))
+            probes += [Probe(mark, WEAK_USES, ACTIVE_SECONDS) for mark in marks]
+            if turn.calls or not OBSERVATION.match(turn.text.lstrip()):
+                break
+        if self.is_opening:
+            probes.append(Probe(BY_RESTART + self.opening, RESTARTS))
+        return probes
+
+    def marks(self, reply: Reply, *, echoes_ids: bool) -> tuple[list[str], list[str]]:
+        """(marks that last as long as the conversation, marks that only serve while it is active)"""
+        ids = [call.id for call in reply.calls if is_telling(call.id)]
+        lasting = [self.id_mark(id) for id in (*ids[:8], *reply.references[-8:])]
+        if ids and echoes_ids:
+            return lasting, []
+        if reply.text.strip() or reply.calls:
+            said = _squeezed(reply.text) + _names(reply.calls) + _arguments(reply.calls)
+            lasting.append(self._transcript_mark(len(self._turns), said))
+            if reply.text.strip():
+                lasting.append(self._transcript_mark(len(self._turns), b"\1" + _first_line(reply.text)))
+        return lasting, self._tail_marks(len(self._turns), gist(reply.text, reply.calls))
+
+    def _transcript_mark(self, turns: int, rest: bytes) -> str:
+        """Of the first `turns` turns and more, without regard to roles, spacing or where messages divide."""
+        if turns < self._hashed_turns:
+            self._hashed, self._hashed_turns = sha256(self._scope.encode()), 0
+        for turn in self._turns[self._hashed_turns : turns]:
+            self._hashed.update(_squeezed(turn.text) + _names(turn.calls))
+        self._hashed_turns = turns
+        whole = self._hashed.copy()
+        whole.update(rest)
+        return BY_TEXT + whole.hexdigest()[:24]
+
+    def _transcript_probes(self) -> list[str]:
+        """Our reply may end with a turn, or wherever the client began to add to one."""
+        marks: list[str] = []
+        for index in sorted(self._assistant_turns[:2] or range(len(self._turns))[-1:]):
+            turn, own = self._turns[index], list[str]()
+            if turn.role == "assistant":
+                own.append(self._transcript_mark(index, _squeezed(turn.text) + _names(turn.calls) + _arguments(turn.calls)))
+            own += [self._transcript_mark(index, _squeezed(turn.text[:cut])) for cut in _cuts(turn.text)]
+            if turn.role == "assistant" and turn.text.strip():
+                own.append(self._transcript_mark(index, b"\1" + _first_line(turn.text)))
+            marks = own + marks
+        return list(dict.fromkeys(marks))
+
+    def _tail_marks(self, index: int, said: bytes) -> list[str]:
+        if not said or not index:
+            return []
+        marks = [BY_TAIL + digest(self._scope, _squeezed(self._turns[index - 1].text[-1000:]), said)]
+        if len(said) >= 20:  # for a client that keeps only the task and the latest step
+            marks.append(BY_TAIL + digest(self._scope, said, self._task[:2000]))
+        return marks
+
+    def _ids_in_text(self) -> Iterator[str]:
+        text = "\n".join(turn.text[-_SCANNED_CHARS:] for turn in self._turns[-2:] if turn.role != "system")
+        found = 0
+        for match in reversed(list(_ID_IN_TEXT.finditer(text)) if "call" in text or "tool" in text else []):
+            start = match.start()
+            if (_ID_PREFIX.match(match[0]) or _ID_PREFIX.search(text, max(0, start - 7), start)) and is_telling(match[0]):
+                yield match[0]
+                if (found := found + 1) == 4:
+                    return
+
+
+def _cuts(text: str) -> list[int]:
+    start = max(0, len(text) - _SCANNED_CHARS)
+    cuts = [match.start() for match in _ADDITION.finditer(text, start)]
+    observed = [match.start() for match in OBSERVATION.finditer(text)] if len(cuts) > 6 or start else []
+    return sorted({*cuts[-6:], *observed[-3:]}, reverse=True)

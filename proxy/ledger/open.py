@@ -1,0 +1,41 @@
+"""From `--ledger` to a ledger."""
+
+import os
+from pathlib import Path
+
+from proxy.clock import Clock
+from proxy.ledger.contract import Ledger, LedgerUnusable
+from proxy.ledger.sqlite import SqliteLedger
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "loopfuse"
+
+
+def ledger_path(location: str | None) -> Path | None:
+    """None for a server."""
+    if location and "://" in location:
+        return None
+    return Path(location).expanduser() if location else state_folder() / "ledger.db"
+
+
+async def open_ledger(location: str | None, clock: Clock) -> tuple[Ledger, list[str]]:
+    """Also gives warnings."""
+    if path := ledger_path(location):
+        return SqliteLedger(path, clock), []
+    assert location
+    if not location.startswith(("redis://", "rediss://")):
+        raise LedgerUnusable("--ledger takes a file's path, or a redis:// or rediss:// URL")
+    try:
+        from proxy.ledger.redis import RedisLedger
+
+        ledger = RedisLedger(location)
+    except ImportError:
+        raise LedgerUnusable("a Redis ledger needs the redis extra: pip install 'loopfuse[redis]'") from None
+    except ValueError:
+        raise LedgerUnusable("the Redis URL is malformed; write it like redis://host:6379/0") from None
+    try:
+        return ledger, await ledger.open()
+    except LedgerUnusable:
+        await ledger.close()
+        raise

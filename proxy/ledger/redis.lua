@@ -1,0 +1,344 @@
+-- The ledger in Redis. Each call runs one operation of ledger/contract.py, atomically.
+-- ARGV: the operation, its arguments as JSON, a time to use in place of the server's (tests), then binary values.
+-- Every record carries its expiry, so that both stores agree on what exists; the key's own expiry frees the memory.
+
+local NEVER, P = 1e11, 'loopfuse:'
+local LEASE, SHARE_BESIDE_OTHERS = 30, 50
+local call, args = redis.call, cjson.decode(ARGV[2])
+local now = tonumber(ARGV[3])
+if not now then
+  local time = call('TIME')
+  now = time[1] + time[2] / 1e6
+end
+
+local function int(number) return string.format('%.0f', number) end
+local function real(number) return string.format('%.6f', number) end
+local function given(value) return value ~= cjson.null and value or nil end
+
+local function expire(key, at)
+  if at >= NEVER then call('PERSIST', key) else call('PEXPIRE', key, int(math.max(1, (at - now) * 1000))) end
+end
+
+local function expire_no_sooner(key, at, is_new)
+  local left = call('PTTL', key)
+  if is_new or (left >= 0 and left < (at - now) * 1000) then expire(key, at) end
+end
+
+local function add_to_index(key, score, member, expires_at)
+  local is_new = call('EXISTS', key) == 0
+  call('ZADD', key, score, member)
+  expire_no_sooner(key, expires_at, is_new)
+end
+
+-- Accounts: nanousd, tokens, steps, held nanousd, held tokens, holds, expiry.
+
+local function balance(account)
+  local packed = call('GET', P .. 'a:' .. account)
+  local b = packed and {struct.unpack('<ddddddd', packed)}
+  if b and (b[7] > now or b[6] > 0) then return b end
+  return {0, 0, 0, 0, 0, 0, 0}
+end
+
+local function save_balance(account, b)
+  local key = P .. 'a:' .. account
+  call('SET', key, struct.pack('<ddddddd', unpack(b, 1, 7)))
+  expire(key, b[6] > 0 and math.max(b[7], now + 7 * 86400) or b[7])
+end
+
+local function shown(b) return {unpack(b, 1, 6)} end
+
+local function output_room(r, limit, b)
+  if given(limit.max_steps) and b[3] + b[6] >= limit.max_steps then return -1 end
+  if given(limit.max_holds) and b[6] >= limit.max_holds then return -1 end
+  local room = r.most
+  for _, kind in ipairs({
+    {limit.max_nanousd, b[1] + b[4], r.input_nanousd, r.nanousd_per_token},
+    {limit.max_tokens, b[2] + b[5], r.input_tokens, r.choices},
+  }) do
+    local cap, used, fixed, each = unpack(kind)
+    if given(cap) and (fixed > 0 or each > 0) then
+      local free = cap - used
+      if free < fixed then return -1 end
+      if each > 0 then
+        room = math.min(room, math.floor((free - fixed) / each))
+        if b[6] > 0 then
+          room = math.min(room, math.max(r.least, math.floor((math.floor(free / SHARE_BESIDE_OTHERS) - fixed) / each)))
+        end
+      end
+    end
+  end
+  return room
+end
+
+-- Conversations: a hash. `body` is the proxy's own encoding; the other fields are those that scripts need.
+
+local function conversation(id)
+  local c = call('HMGET', P .. 'c:' .. id, 'body', 'expires_at', 'last_at', 'status', 'halted', 'granted', 'resumes', 'agent')
+  if c[1] and tonumber(c[2]) > now then return c end
+end
+
+local function conversation_reply(c) return {c[1], c[4], c[5] or 0, c[6] or 0, c[7] or 0} end
+
+local function save_conversation(c, body)
+  local key = P .. 'c:' .. c.id
+  call('HSET', key, 'body', body, 'expires_at', real(c.expires_at), 'last_at', real(c.last_at), 'status', c.status, 'agent', c.agent)
+  expire(key, c.expires_at)
+end
+
+local function index_conversation(c, nanousd)
+  for name, score in pairs({recent = real(c.last_at), burn = int(c.burn_nanousd), spend = int(nanousd), expiry = real(c.expires_at)}) do
+    add_to_index(P .. 'by:' .. name, score, c.id, c.expires_at)
+  end
+end
+
+-- Marks: a sorted set of "conversation uses expiry", scored by time, less TAKEN once a request has continued it.
+
+local TAKEN = 4e9
+
+local function take_mark(probe)
+  local key = P .. 'm:' .. probe.key
+  for offset = 0, 960, 64 do
+    local marks = call('ZREVRANGE', key, offset, offset + 63, 'WITHSCORES')
+    for i = 1, #marks, 2 do
+      local id, uses, expires_at = string.match(marks[i], '(%S+) (%S+) (%S+)')
+      local score, c = tonumber(marks[i + 1]), tonumber(expires_at) > now and conversation(id)
+      if c and (probe.max_uses == 0 or tonumber(uses) < probe.max_uses)
+        and (probe.active_within == 0 or tonumber(c[3]) >= now - probe.active_within) then
+        call('ZADD', key, real(score < 0 and score or score - TAKEN), id .. ' ' .. int(uses + 1) .. ' ' .. expires_at)
+        call('ZREM', key, marks[i])
+        return c, id
+      end
+    end
+    if #marks < 128 then return end
+  end
+end
+
+local function leave_mark(mark, id)
+  local key = P .. 'm:' .. mark.key
+  local newest = call('ZREVRANGE', key, 0, 0, 'WITHSCORES')[2]
+  call('ZADD', key, real(math.max(now, (tonumber(newest) or 0) + 2e-6)), id .. ' 0 ' .. real(mark.expires_at))
+  if newest then call('ZREMRANGEBYRANK', key, 0, -10001) end
+  expire_no_sooner(key, mark.expires_at, not newest)
+end
+
+local function has_twin(c, since)
+  for _, id in ipairs(call('ZREVRANGE', P .. 'o:' .. c.opening, 0, 999)) do
+    local twin = id ~= c.id and conversation(id)
+    if twin and twin[4] == 'running' and (tonumber(twin[3]) >= since or balance(id)[6] > 0) then return true end
+  end
+end
+
+local function count(tally)
+  local key = P .. 't:' .. tally.key
+  local t = call('HMGET', key, 'count', 'expires_at')
+  local number, expires_at = 1, now + tally.seconds
+  if t[1] and tonumber(t[2]) > now then number, expires_at = t[1] + 1, tonumber(t[2]) end
+  call('HSET', key, 'count', number, 'expires_at', real(expires_at))
+  expire(key, expires_at)
+  return {number, real(expires_at)}
+end
+
+-- Holds: one hash for each proxy. A proxy's lease is its score in `owners`.
+
+local OWNERS, KEPT = P .. 'owners', 30 * 86400
+
+local function renew(owner)
+  call('ZADD', OWNERS, real(now + LEASE), owner)
+  expire(OWNERS, now + KEPT)
+end
+
+local function release(owner, id, nanousd, tokens, steps)
+  local packed = call('HGET', P .. 'h:' .. owner, id)
+  if not packed then return {} end
+  call('HDEL', P .. 'h:' .. owner, id)
+  local accounts, held_nanousd, held_tokens, period, total = unpack(cmsgpack.unpack(packed))
+  nanousd, tokens = nanousd or held_nanousd, tokens or held_tokens
+  local balances = {}
+  for _, account in ipairs(accounts) do
+    local b = balance(account)
+    if b[6] > 0 then
+      b = {b[1] + nanousd, b[2] + tokens, b[3] + steps, b[4] - held_nanousd, b[5] - held_tokens, b[6] - 1, b[7]}
+      save_balance(account, b)
+      local prefix = string.match(account, '^b/.*/')
+      if prefix then add_to_index(P .. 'in:' .. prefix, int(b[1]), account, b[7]) end
+    end
+    balances[#balances + 1] = {account, shown(b)}
+  end
+  if nanousd > 0 then call('HINCRBY', P .. 'sum:' .. period, total, int(nanousd)) end
+  return balances, nanousd
+end
+
+local operations = {}
+
+function operations.find()
+  local c, id, matched, is_new = nil, args.new.id, -1, 0
+  for index, probe in ipairs(args.probes) do
+    local found, found_id = take_mark(probe)
+    if found then
+      c, id, matched = found, found_id, index - 1
+      break
+    end
+  end
+  c = c or conversation(id)
+  if not c then
+    is_new = 1
+    call('DEL', P .. 'c:' .. id)
+    save_conversation(args.new, ARGV[4])
+    index_conversation(args.new, 0)
+    add_to_index(P .. 'o:' .. args.new.opening, real(now), id, now + 86400)
+    call('ZREMRANGEBYRANK', P .. 'o:' .. args.new.opening, 0, -1001)
+  end
+  local accounts, balances, counts = {id}, {}, {}
+  if args.day_suffix ~= '' then accounts[2] = id .. args.day_suffix end
+  for _, account in ipairs(args.accounts) do accounts[#accounts + 1] = account end
+  for i, account in ipairs(accounts) do balances[i] = {account, shown(balance(account))} end
+  for i, tally in ipairs(args.tallies) do
+    counts[i] = (is_new == 1 or not tally.only_if_new) and count(tally) or {0, real(now)}
+  end
+  return {c and conversation_reply(c) or {}, balances, matched, is_new, counts, call('SISMEMBER', P .. 'paused', args.new.agent)}
+end
+
+function operations.hold()
+  local r, owner, balances = args[1], args[2], {}
+  local function answer(granted, blocked_by, halted)
+    for i, limit in ipairs(r.limits) do balances[i] = {limit.account, shown(balances[i])} end
+    return {granted, balances, blocked_by, halted}
+  end
+  for i, limit in ipairs(r.limits) do balances[i] = balance(limit.account) end
+  local key = P .. 'h:' .. owner
+  local repeated = call('HGET', key, r.id)
+  if repeated then return answer(cmsgpack.unpack(repeated)[6], '', 0) end
+  if call('HGET', P .. 'c:' .. r.conversation, 'halted') == '1' then return answer(-1, '', 1) end
+  local granted = r.most
+  for i, limit in ipairs(r.limits) do
+    granted = math.min(granted, output_room(r, limit, balances[i]))
+    if granted < r.least then return answer(-1, limit.account, 0) end
+  end
+  local nanousd, tokens, accounts = r.input_nanousd + granted * r.nanousd_per_token, r.input_tokens + granted * r.choices, {}
+  for i, limit in ipairs(r.limits) do
+    local b = balances[i]
+    b[4], b[5], b[6], b[7] = b[4] + nanousd, b[5] + tokens, b[6] + 1, limit.expires_at
+    save_balance(limit.account, b)
+    accounts[i] = limit.account
+  end
+  call('HSET', key, r.id, cmsgpack.pack({accounts, nanousd, tokens, r.total[1], r.total[2], granted}))
+  expire(key, now + KEPT)
+  renew(owner)
+  return answer(granted, '', 0)
+end
+
+function operations.settle()
+  local s, owner = args[1], args[2]
+  local balances = s.hold ~= '' and release(owner, s.hold, s.nanousd, s.tokens, s.steps) or {}
+  local c = given(s.conversation)
+  if c then
+    save_conversation(c, ARGV[4])
+    index_conversation(c, balance(c.id)[1])
+    if s.unless_twin_since == 0 or not has_twin(c, s.unless_twin_since) then
+      for _, mark in ipairs(s.marks) do leave_mark(mark, c.id) end
+    end
+  end
+  return balances
+end
+
+function operations.upkeep()
+  local owner, may_reap, charged = args[1], args[2], 0
+  renew(owner)
+  for _, dead in ipairs(may_reap and call('ZRANGEBYSCORE', OWNERS, '-inf', '(' .. real(now), 'LIMIT', 0, 10) or {}) do
+    for _, id in ipairs(call('HKEYS', P .. 'h:' .. dead)) do
+      local _, nanousd = release(dead, id, nil, nil, 0)
+      charged = charged + nanousd
+    end
+    call('ZREM', OWNERS, dead)
+  end
+  local expired = call('ZRANGEBYSCORE', P .. 'by:expiry', '-inf', real(now), 'LIMIT', 0, 2000)
+  for _, name in ipairs(#expired > 0 and {'recent', 'burn', 'spend', 'expiry'} or {}) do
+    call('ZREM', P .. 'by:' .. name, unpack(expired))
+  end
+  return charged
+end
+
+function operations.leave() call('ZADD', OWNERS, 'XX', 0, args) end
+
+function operations.count() return count(args)[1] end
+
+function operations.knows()
+  for _, key in ipairs(args) do
+    local newest = call('ZREVRANGE', P .. 'm:' .. key, 0, 0)[1]
+    if not newest or tonumber(string.match(newest, '%S+$')) <= now then return 0 end
+  end
+  return 1
+end
+
+function operations.balances()
+  local balances = {}
+  for i, account in ipairs(args) do balances[i] = {account, shown(balance(account))} end
+  return balances
+end
+
+function operations.accounts()
+  args = call('ZREVRANGE', P .. 'in:' .. args, 0, 999)
+  return operations.balances()
+end
+
+function operations.conversations()
+  local found = {}
+  for _, id in ipairs(args) do
+    local c = conversation(id)
+    if c then found[#found + 1] = conversation_reply(c) end
+  end
+  return found
+end
+
+-- One stretch of an index, so that no listing keeps the server from calls for long.
+function operations.scan()
+  local q, from, found = args[1], args[2], {}
+  local ids = call('ZREVRANGE', P .. 'by:' .. q.sort, from, from + args[3] - 1)
+  for _, id in ipairs(ids) do
+    local c = call('HMGET', P .. 'c:' .. id, 'expires_at', 'last_at', 'status', 'halted', 'agent')
+    if c[1] and tonumber(c[1]) > now then
+      if tonumber(c[2]) >= q.active_since then
+        local status = (c[4] == '1' or (c[3] ~= 'running' and c[3] ~= 'finished')) and 'stopped' or c[3]
+        if (q.agent == '' or q.agent == c[5]) and (q.status == '' or q.status == status) then found[#found + 1] = id end
+      elseif q.sort == 'recent' then
+        return {found, 0}
+      end
+    end
+  end
+  return {found, #ids == args[3] and 1 or 0}
+end
+
+function operations.halt()
+  if not conversation(args) then return 0 end
+  call('HSET', P .. 'c:' .. args, 'halted', 1)
+  return 1
+end
+
+function operations.halted()
+  local found = {}
+  for _, id in ipairs(args) do
+    if call('HGET', P .. 'c:' .. id, 'halted') == '1' then found[#found + 1] = id end
+  end
+  return found
+end
+
+function operations.resume()
+  local key = P .. 'c:' .. args[1]
+  if not conversation(args[1]) then return 0 end
+  call('HSET', key, 'halted', 0, 'status', 'running')
+  call('HINCRBY', key, 'resumes', 1)
+  call('HINCRBY', key, 'granted', int(args[2]))
+  return 1
+end
+
+function operations.record()
+  for i, entry in ipairs(args.calls) do
+    local key = P .. 'calls:' .. entry[1]
+    if call('RPUSH', key, ARGV[3 + i]) > 1000 then call('LPOP', key) end
+    expire(key, entry[2])
+  end
+  for _, total in ipairs(args.totals) do call('HINCRBY', P .. 'sum:' .. total[1], total[2], int(total[3])) end
+  for period, expires_at in pairs(args.brief_periods) do expire(P .. 'sum:' .. period, expires_at) end
+end
+
+return {real(now), operations[ARGV[1]]() or 0}

@@ -1,0 +1,239 @@
+"""The ledger in Redis or Valkey, shared by any number of proxies. The work is done in redis.lua."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import suppress
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import NoScriptError, RedisError, ResponseError
+
+from proxy.apis.body import encode
+from proxy.clock import Clock
+from proxy.ledger.contract import (
+    LEASE_SECONDS,
+    Balance,
+    Conversation,
+    Found,
+    Grant,
+    History,
+    HoldRequest,
+    Ledger,
+    LedgerUnavailable,
+    LedgerUnusable,
+    Lookup,
+    Query,
+    Settlement,
+    Tally,
+)
+
+FORMAT = 1
+PREFIX = "loopfuse:"
+TIMEOUT_SECONDS = 3
+_SCRIPT = files(__package__).joinpath("redis.lua").read_text()
+_SCAN_STRETCH = 1000
+_pack = msgspec.msgpack.Encoder().encode
+_unpack = msgspec.msgpack.Decoder(Conversation).decode
+_Queued = tuple[tuple[Any, ...], "asyncio.Future[Any]"]
+
+
+def _conversation(reply: list[Any]) -> Conversation:
+    conversation = _unpack(reply[0])
+    conversation.status, conversation.halted = reply[1].decode(), bool(int(reply[2]))
+    conversation.granted_nanousd, conversation.resumes = int(reply[3]), int(reply[4])
+    return conversation
+
+
+def _balances(reply: list[Any]) -> dict[str, Balance]:
+    return {account.decode(): Balance(*numbers) for account, numbers in reply}
+
+
+class RedisLedger(Ledger):
+    """The operations of one event-loop turn travel together, on one connection and so in order."""
+
+    def __init__(self, url: str, clock: Clock | None = None) -> None:
+        """Without a clock, the server's is used."""
+        # No retries: a script whose answer was lost may have run.
+        self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), protocol=2, socket_connect_timeout=TIMEOUT_SECONDS)
+        self._clock = clock
+        self._owner = secrets.token_hex(8)
+        self._script = ""
+        self._offset = self._renewed_at = self._reap_from = 0.0
+        self._queue: list[_Queued] = []
+        self._sender: asyncio.Task[None] | None = None
+
+    async def open(self) -> list[str]:
+        """Gives warnings about the server's settings."""
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                await self._redis.set(f"{PREFIX}format", FORMAT, nx=True)
+                stored = await self._redis.get(f"{PREFIX}format")
+                if stored != str(FORMAT).encode():
+                    raise LedgerUnusable(
+                        f"this Redis holds a ledger of another format, likely from a newer loopfuse; this one reads "
+                        f"format {FORMAT}. Upgrade loopfuse, or choose another database"
+                    )
+                self._script = await self._redis.script_load(_SCRIPT)
+                await self._run("balances", [])
+                return await self._settings_warnings()
+        except (RedisError, OSError, LedgerUnavailable) as error:
+            raise LedgerUnusable(f"can't use Redis as the ledger: {error or 'it did not answer'}") from None
+
+    async def _settings_warnings(self) -> list[str]:
+        wanted = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
+        try:
+            found = {name: (await self._redis.config_get(name)).get(name) for name in wanted}
+        except ResponseError:
+            return ["Redis hides its settings; see docs/deploy.md for those that keep spend on record"]
+        return [
+            f"Redis has {name} {found[name]}, so it may lose spend; set {name} {value}"
+            for name, value in wanted.items()
+            if found[name] != value
+        ]
+
+    def now(self) -> float:
+        return self._clock.now() if self._clock else time.monotonic() + self._offset
+
+    def _run(self, operation: str, arguments: object, *values: bytes) -> "asyncio.Future[Any]":
+        future = asyncio.get_running_loop().create_future()
+        self._queue.append(((operation, encode(arguments), repr(self._clock.now()) if self._clock else "", *values), future))
+        if self._sender is None:
+            self._sender = asyncio.create_task(self._send_all())
+        return future
+
+    async def _send_all(self) -> None:
+        try:
+            while self._queue:
+                batch, self._queue = self._queue, []
+                try:
+                    async with asyncio.timeout(TIMEOUT_SECONDS):
+                        await self._send(batch)
+                except (RedisError, OSError) as error:
+                    for _, future in batch:
+                        if not future.done():
+                            future.set_exception(LedgerUnavailable(type(error).__name__))
+        finally:
+            self._sender = None
+
+    async def _send(self, batch: list[_Queued]) -> None:
+        pipeline = self._redis.pipeline(transaction=False)
+        for arguments, _ in batch:
+            pipeline.execute_command("EVALSHA", self._script, 0, *arguments)
+        replies = await pipeline.execute(raise_on_error=False)
+        unknown = []
+        for queued, reply in zip(batch, replies, strict=True):
+            if isinstance(reply, NoScriptError):  # the server has restarted
+                unknown.append(queued)
+            elif queued[1].done():
+                continue
+            elif isinstance(reply, Exception):
+                queued[1].set_exception(LedgerUnavailable(reply))
+            else:
+                self._offset = float(reply[0]) - time.monotonic()
+                queued[1].set_result(reply[1])
+        if unknown:
+            await self._redis.script_load(_SCRIPT)
+            await self._send(unknown)
+
+    async def _command(self, command: Awaitable[Any] | Any) -> Any:
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                return await command
+        except (RedisError, OSError) as error:
+            raise LedgerUnavailable(type(error).__name__) from None
+
+    async def find(self, lookup: Lookup) -> Found:
+        stored, balances, probe, is_new, counts, paused = await self._run("find", lookup, _pack(lookup.new))
+        conversation = _conversation(stored) if stored else lookup.new
+        counts = [(count, float(ends_at)) for count, ends_at in counts]
+        return Found(conversation, _balances(balances), probe, bool(is_new), counts, bool(paused))
+
+    async def hold(self, request: HoldRequest) -> Grant:
+        granted, balances, blocked_by, halted = await self._run("hold", (request, self._owner))
+        return Grant(None if granted < 0 else granted, _balances(balances), blocked_by.decode(), bool(halted))
+
+    async def settle(self, settlement: Settlement) -> dict[str, Balance]:
+        body = b""
+        if conversation := settlement.conversation:
+            body, settlement = _pack(conversation), replace(settlement, conversation=replace(conversation, memory=b""))
+        return _balances(await self._run("settle", (settlement, self._owner), body))
+
+    async def upkeep(self) -> int:
+        if self._renewed_at and self.now() > self._renewed_at + LEASE_SECONDS / 2:
+            self._reap_from = self.now() + LEASE_SECONDS  # whatever kept us from renewing may have kept the others too
+        charged: int = await self._run("upkeep", (self._owner, self.now() >= self._reap_from))
+        self._renewed_at = self.now()
+        return charged
+
+    async def count(self, tally: Tally) -> int:
+        return int(await self._run("count", tally))
+
+    async def knows(self, mark_keys: Sequence[str]) -> bool:
+        return bool(await self._run("knows", mark_keys))
+
+    async def balances(self, accounts: Sequence[str]) -> dict[str, Balance]:
+        return _balances(await self._run("balances", accounts))
+
+    async def accounts(self, prefix: str) -> dict[str, Balance]:
+        return _balances(await self._run("accounts", prefix))
+
+    async def conversations(self, ids: Sequence[str]) -> list[Conversation]:
+        return [_conversation(reply) for reply in await self._run("conversations", ids)]
+
+    async def search(self, query: Query) -> list[Conversation]:
+        filtered = query.agent or query.status or query.active_since
+        start, skip = (0, query.offset) if filtered else (query.offset, 0)
+        stretch = _SCAN_STRETCH if filtered else query.limit
+        ids: list[bytes] = []
+        more = True
+        while more and len(ids) < skip + query.limit:
+            found, more = await self._run("scan", (query, start, stretch))
+            ids += found
+            start += stretch
+        return await self.conversations([id.decode() for id in dict.fromkeys(ids[skip : skip + query.limit])])
+
+    async def halt(self, conversation: str) -> bool:
+        return bool(await self._run("halt", conversation))
+
+    async def halted(self, conversations: Sequence[str]) -> set[str]:
+        return {id.decode() for id in await self._run("halted", conversations)}
+
+    async def resume(self, conversation: str, add_nanousd: int) -> bool:
+        return bool(await self._run("resume", (conversation, add_nanousd)))
+
+    async def pause(self, agent: str, paused: bool) -> None:
+        await self._command((self._redis.sadd if paused else self._redis.srem)(f"{PREFIX}paused", agent))
+
+    async def paused_agents(self) -> set[str]:
+        return {agent.decode() for agent in await self._command(self._redis.smembers(f"{PREFIX}paused"))}
+
+    async def record(self, history: History) -> None:
+        arguments = {
+            "calls": [(conversation, expires_at) for conversation, _, expires_at in history.calls],
+            "totals": [(*key, value) for key, value in history.totals.items()],
+            "brief_periods": history.brief_periods,
+        }
+        await self._run("record", arguments, *(record for _, record, _ in history.calls))
+
+    async def calls(self, conversation: str, most: int) -> list[bytes]:
+        return list(await self._command(self._redis.lrange(f"{PREFIX}calls:{conversation}", -most, -1)))
+
+    async def totals(self, periods: Sequence[str]) -> Mapping[str, Mapping[str, int]]:
+        pipeline = self._redis.pipeline(transaction=False)
+        for period in periods:
+            pipeline.hgetall(f"{PREFIX}sum:{period}")
+        found = zip(periods, await self._command(pipeline.execute()), strict=True)
+        return {period: {name.decode(): int(value) for name, value in sums.items()} for period, sums in found}
+
+    async def close(self) -> None:
+        if self._script:
+            with suppress(LedgerUnavailable):
+                await self._run("leave", self._owner)
+        await self._redis.aclose()

@@ -1,0 +1,98 @@
+"""Reading a policy. `check`, start-up and reload all come through here."""
+
+import graphlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from proxy.policy.document import MAX_BYTES, KeyPath, PolicyError, read_document
+from proxy.policy.explain import explain, suggestion
+from proxy.policy.schema import Budget, Policy
+from proxy.upstream.dialects import DIALECTS
+
+Mistake = tuple[KeyPath, str]
+_HERE = Path(__file__).parent
+# The wheel carries the presets inside the package; a checkout has them at its top.
+PRESETS = _HERE / "presets" if (_HERE / "presets").is_dir() else _HERE.parents[1] / "policies"
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def read_policy_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise PolicyError(f"{path}: {error.strerror}; `loopfuse init` writes a policy to start from") from None
+
+
+def load_policy(path: Path) -> Policy:
+    return parse_policy(read_policy_file(path), str(path))
+
+
+def parse_policy(content: bytes, name: str = "policy") -> Policy:
+    document = read_document(content, name)
+    try:
+        policy = Policy.model_validate(document.data)
+    except ValidationError as error:
+        mistakes = [explain(details) for details in error.errors()[:20]]
+    else:
+        mistakes = [*_upstream_mistakes(policy), *_model_mistakes(policy), *_team_mistakes(policy)]
+    if mistakes:
+        raise PolicyError("\n".join(document.mistake(path, message) for path, message in mistakes[:20]))
+    return policy
+
+
+def _upstream_mistakes(policy: Policy) -> Iterator[Mistake]:
+    for name, upstream in policy.upstreams.items():
+        dialect = DIALECTS.get(upstream.dialect or name)
+        if upstream.base_url is None and not (dialect and dialect.base_url):
+            yield ("upstreams", name), "add a base_url, such as http://localhost:11434/v1"
+
+
+def _model_mistakes(policy: Policy) -> Iterator[Mistake]:
+    upstreams = policy.upstreams or ("openai", "anthropic")
+    for name, model in policy.models.items():
+        if model.upstream is not None and model.upstream not in upstreams:
+            yield ("models", name, "upstream"), f"no such upstream; {suggestion(model.upstream, upstreams)}"
+        for fallback in model.fallbacks:
+            if fallback not in policy.models and not _is_listed(fallback):
+                fix = f"add it under models, or {suggestion(fallback, policy.models)}"
+                yield ("models", name, "fallbacks"), f"'{fallback}' is not a known model; {fix}"
+    try:
+        graphlib.TopologicalSorter({name: model.fallbacks for name, model in policy.models.items()}).prepare()
+    except graphlib.CycleError as error:
+        cycle = error.args[1][::-1]
+        yield ("models", cycle[-2], "fallbacks"), f"the fallbacks form a cycle ({' -> '.join(cycle)}); remove one"
+    last_routes = {route.alias: (index, route) for index, route in enumerate(policy.routes)}
+    for alias, (index, route) in last_routes.items():
+        if route.model_fields_set - {"alias", "model", "timeouts"}:
+            yield ("routes", index), f"a task may match no rule for '{alias}'; end with one that has only a model"
+
+
+def _is_listed(model: str) -> bool:
+    from proxy.pricing.catalog import find_listing  # the price data is slow to load, and seldom needed here
+
+    return any(find_listing(model, provider) for provider in {dialect.catalog for dialect in DIALECTS.values()})
+
+
+def _team_mistakes(policy: Policy) -> Iterator[Mistake]:
+    yield from _repeated_budgets(("budgets",), policy.budgets)
+    for name, agent in policy.agents.items():
+        yield from _repeated_budgets(("agents", name, "budgets"), agent.budgets)
+        if agent.key_env and agent.key_sha256:
+            yield ("agents", name, "key_sha256"), "give key_env or key_sha256, not both"
+    for index, webhook in enumerate(policy.alerts):
+        if bool(webhook.url) == bool(webhook.url_env):
+            yield ("alerts", index), "give either url or url_env"
+
+
+def _repeated_budgets(path: KeyPath, budgets: tuple[Budget, ...]) -> Iterator[Mistake]:
+    seen = set()
+    for index, budget in enumerate(budgets):
+        if budget.name in seen:
+            yield (*path, index, "name"), f"another budget is named '{budget.name}'; give each its own name"
+        seen.add(budget.name)

@@ -1,0 +1,133 @@
+"""Amounts, counts, shares and durations as people type them."""
+
+import re
+from decimal import Decimal
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
+
+MAX_USD = 9_000_000  # in nanodollars this is still exact in the doubles that Redis scripts count with
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?"
+_SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
+_SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400, "w": 604800, "week": 604800}
+
+
+def _tidy(value: object, example: str) -> str:
+    if isinstance(value, dict | list | bool) or value is None:
+        raise ValueError(f"expected one value, such as {example}")
+    text = "".join(str(value).lower().split()).replace("_", "")
+    if not text:
+        raise ValueError(f"the value is missing; write one such as {example}, or null to turn a limit off")
+    if "," in text:
+        raise ValueError(
+            f"'{value}' is ambiguous; write decimals with a point (1.50) and thousands without a comma (1500)"
+        )
+    if text[0] in "-−" or text.startswith("$-"):
+        raise ValueError(f"'{value}' is negative; to turn a limit off, write null")
+    if text in ("none", "off", "no", "false", "unlimited", "inf", ".inf"):
+        raise ValueError(f"to turn a limit off write null, not '{value}'")
+    if len(text) > 40:
+        raise ValueError(f"the value is too long; write one such as {example}")
+    return text
+
+
+def parse_usd(value: object) -> Decimal:
+    match = re.fullmatch(rf"(?:us\$|usd|\$)?({_NUMBER})(k?)(?:usd|\$)?", _tidy(value, "0.50"))
+    if not match:
+        raise ValueError(f"'{value}' is not an amount in US dollars; write it like 0.50 or $5")
+    amount = Decimal(match[1]) * (1000 if match[2] else 1)
+    if amount > MAX_USD:
+        raise ValueError(f"'{value}' is above the largest amount, {MAX_USD}; to turn a limit off, write null")
+    return amount
+
+
+def parse_count(value: object) -> int:
+    text = _tidy(value, "100 or 100k")
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+        raise ValueError(f"'{value}' is ambiguous; write thousands without a point ({text.replace('.', '')})")
+    match = re.fullmatch(rf"({_NUMBER})([km]?)", text)
+    count = Decimal(match[1]) * {"": 1, "k": 10**3, "m": 10**6}[match[2]] if match else None
+    if count is None or count != int(count):
+        raise ValueError(f"'{value}' is not a whole number; write it like 100, 100_000 or 100k")
+    if not 1 <= count <= 10**15:
+        raise ValueError(f"'{value}' is out of range: the least is 1; to turn a limit off, write null")
+    return int(count)
+
+
+def parse_share(value: object) -> float:
+    match = re.fullmatch(rf"({_NUMBER})(%?)", _tidy(value, "0.8 or 80%"))
+    share = float(Decimal(match[1]) / (100 if match[2] else 1)) if match else 0
+    if not 0 < share <= 1:
+        raise ValueError(f"'{value}' is not a share above 0 and up to 1; write it like 0.8 or 80%")
+    return share
+
+
+def parse_duration(value: object) -> float:
+    text = _tidy(value, "90s or 2h")
+    seconds, position = 0.0, 0
+    for match in re.finditer(rf"({_NUMBER})([a-z]*)", text):
+        unit = match[2] if match[2] in _SECONDS else match[2].removesuffix("s")
+        if match.start() != position or unit not in _SECONDS or (not unit and match[0] != text):
+            break
+        seconds, position = seconds + float(match[1]) * _SECONDS[unit], match.end()
+    if position != len(text) or seconds > 100 * 365 * 86400:
+        raise ValueError(f"'{value}' is not a duration; write it like 500ms, 90s, 3m, 2h or 7d")
+    return seconds
+
+
+def duration_text(seconds: float) -> str:
+    unit = next((unit for unit in "dhm" if seconds and seconds % _SECONDS[unit] == 0), "s")
+    return f"{seconds / _SECONDS[unit]:g}{unit}"
+
+
+def parse_base_url(value: object) -> str:
+    url = str(value).strip().rstrip("/")
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"\s", url) or parts.port == 0:
+        raise ValueError("expected a URL that starts with http:// or https://, such as http://localhost:11434/v1")
+    if parts.username or parts.password:
+        raise ValueError("the URL holds a credential; name its variable in api_key_env instead")
+    if parts.path.endswith("/chat/completions"):
+        raise ValueError("this is an endpoint, not a base URL; remove /chat/completions from its end")
+    return url
+
+
+def _variable_name(value: str) -> str:
+    name = value.strip().removeprefix("$").strip("{}")
+    # Never echoed: the likely mistake is a key pasted where its variable's name belongs.
+    if not re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.ASCII) or (len(name) > 30 and name not in (name.upper(), name.lower())):
+        raise ValueError("expected the name of an environment variable, such as OPENAI_API_KEY, not the key itself")
+    return name
+
+
+def _name(value: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,64}", value, re.ASCII):
+        raise ValueError("a name is up to 64 letters, digits, dots, dashes and underscores")
+    return value
+
+
+def _positive(seconds: float) -> float:
+    if seconds <= 0:
+        raise ValueError("must be longer than zero; to turn a limit off, write null")
+    return seconds
+
+
+def _as_list(value: object) -> object:
+    if value is None or value == "":
+        return []
+    return value if isinstance(value, list | tuple) else [value]
+
+
+_NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
+Usd = Annotated[Decimal, BeforeValidator(parse_usd), _NUMBER_OR_TEXT]
+Count = Annotated[int, BeforeValidator(parse_count), _NUMBER_OR_TEXT]
+Share = Annotated[float, BeforeValidator(parse_share), _NUMBER_OR_TEXT]
+Delay = Annotated[float, BeforeValidator(parse_duration), _NUMBER_OR_TEXT]
+Duration = Annotated[Delay, AfterValidator(_positive)]
+BaseUrl = Annotated[str, BeforeValidator(parse_base_url)]
+VariableName = Annotated[str, AfterValidator(_variable_name)]
+Name = Annotated[str, AfterValidator(_name)]
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+OneOrMany = BeforeValidator(_as_list)
+MayBeEmpty = BeforeValidator(lambda value: {} if value is None or value == "" else value)

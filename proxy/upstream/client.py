@@ -1,0 +1,101 @@
+"""The connection to upstreams, and the one place where headers cross."""
+
+from collections.abc import Iterable, Mapping
+
+import aiohttp
+from multidict import CIMultiDict
+from yarl import URL
+
+from proxy.apis.body import MAX_BODY_BYTES
+from proxy.upstream.failures import Billing, Failure, Kind
+from proxy.upstream.targets import Endpoint
+
+CONNECTION_ERRORS = (aiohttp.ClientError, OSError)
+_UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError, aiohttp.InvalidURL)
+_HOP_BY_HOP = frozenset(
+    {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te", "trailer"}
+    | {"transfer-encoding", "upgrade", "content-length", "content-encoding"}
+)
+_CREDENTIALS = frozenset({"authorization", "x-api-key", "api-key", "x-goog-api-key", "openai-organization", "openai-project"})
+_NOT_SENT = _HOP_BY_HOP | {"host", "accept-encoding", "cookie", "expect", "x-conversation-id", "origin"}
+_SENT_ANYWHERE = frozenset({"accept", "content-type", "user-agent", "anthropic-version", "anthropic-beta"})
+_NOT_RETURNED = _HOP_BY_HOP | {"set-cookie", "date", "server", "alt-svc", "strict-transport-security", "location"}
+
+
+def new_session() -> aiohttp.ClientSession:
+    # Idle connections close before the common five seconds of servers, or we would send calls into closing sockets.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
+    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=aiohttp.ClientTimeout())
+
+
+def request_headers(
+    incoming: Iterable[tuple[str, str]], endpoint: Endpoint, *, own_upstream: bool, callers_key: str | None, api: str
+) -> CIMultiDict[str]:
+    """`own_upstream`: it serves the model that the caller asked for. `callers_key`: a key that may go there."""
+    passes_key = own_upstream and endpoint.key is None and callers_key is not None
+    headers: CIMultiDict[str] = CIMultiDict()
+    for name, value in incoming:
+        lower = name.lower()
+        if lower in _CREDENTIALS:
+            if passes_key:
+                headers.add(name, value)
+        elif lower in _SENT_ANYWHERE or (own_upstream and lower not in _NOT_SENT and not lower.startswith(("x-loopfuse-", "sec-"))):
+            headers.add(name, value)
+    if endpoint.key:
+        if endpoint.dialect.key_header == "api-key":
+            headers["api-key"] = endpoint.key
+        elif api != "messages" or endpoint.dialect.catalog != "anthropic":
+            headers["Authorization"] = f"Bearer {endpoint.key}"
+        if api == "messages":
+            headers["x-api-key"] = endpoint.key
+    elif passes_key and callers_key and endpoint.dialect.key_header == "api-key":
+        if callers_key.count(".") != 2:  # a JSON web token, from Entra ID, stays a bearer token
+            headers.popall("Authorization", None)
+            headers["api-key"] = callers_key
+    elif passes_key and "api-key" in headers and "Authorization" not in headers:
+        headers["Authorization"] = f"Bearer {headers.pop('api-key')}"
+    headers.update(endpoint.headers)
+    return headers
+
+
+def reply_headers(upstream: Mapping[str, str], secrets: Iterable[str]) -> CIMultiDict[str]:
+    headers: CIMultiDict[str] = CIMultiDict()
+    for name, value in upstream.items():
+        lower = name.lower()
+        if lower not in _NOT_RETURNED and not lower.startswith(("x-loopfuse-", "access-control-")):
+            headers.add(name, value)
+    for secret in secrets:
+        for name in [name for name, value in headers.items() if secret in value]:
+            headers.popall(name, None)
+    return headers
+
+
+async def send(
+    session: aiohttp.ClientSession, method: str, endpoint: Endpoint, url: str, headers: CIMultiDict[str], body: object,
+    connect_timeout: float | None,
+) -> aiohttp.ClientResponse:  # fmt: skip
+    return await session.request(
+        method, URL(url, encoded=True), data=body, headers=headers, allow_redirects=False, ssl=endpoint.tls,
+        proxy=endpoint.proxy, timeout=aiohttp.ClientTimeout(connect=connect_timeout),
+    )  # fmt: skip
+
+
+async def read_body(response: aiohttp.ClientResponse, most: int = MAX_BODY_BYTES) -> bytes | None:
+    """None if it is larger than `most`."""
+    content, parts, size = response.content, [], 0
+    while not content.at_eof():
+        parts.append(await content.readany())
+        if (size := size + len(parts[-1])) > most:
+            return None
+    return b"".join(parts)
+
+
+def connection_failure(error: Exception, endpoint: Endpoint, billing: Billing) -> Failure:
+    """The error's own text is left out, as it may hold a URL or a proxy's password."""
+    name = type(error).__name__
+    if isinstance(error, _UNSENT):
+        fix = "ca_file" if isinstance(error, aiohttp.ClientSSLError) else "base_url"
+        message = f"loopfuse could not connect to the upstream '{endpoint.name}' ({name}). Check that it is up, and its {fix}."
+        return Failure(Kind.CONNECT, 502, message)
+    message = f"The connection to the upstream '{endpoint.name}' broke before its reply was complete ({name})."
+    return Failure(Kind.BROKEN, 502, message, billing=billing)

@@ -1,0 +1,81 @@
+"""How OpenAI-compatible providers differ: one entry each."""
+
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+_CHAT = ("chat",)
+_ALL = ("chat", "responses", "messages")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    base_url: str | None = None
+    hosts: tuple[str, ...] = ()
+    apis: tuple[str, ...] = _CHAT
+    catalog: str | None = None  # the provider's id in genai-prices; None: go by the model's name
+    self_hosted: bool = False  # published prices don't apply
+    key_header: str = "Authorization"
+    limit_field: str = "max_tokens"  # where a limit that we add goes
+    honours_both_limits: bool = False  # so the caller's choice of field can stay
+    least_limit: int = 1
+    asks_stream_usage: bool = True
+    reports_cost: bool = False
+    many_choices: bool = True
+    # What a history written for another provider needs here.
+    drops_fields: tuple[str, ...] = ()
+    only_fields: frozenset[str] | None = None
+    needs_reasoning_content: bool = False
+    needs_thought_signature: bool = False
+    short_call_ids: bool = False
+    knows_developer_role: bool = False
+
+
+_OPENAI_ONLY = ("store", "metadata", "service_tier", "prompt_cache_key", "safety_identifier", "verbosity")
+_MISTRAL_FIELDS = frozenset(
+    {"model", "messages", "temperature", "top_p", "max_tokens", "stream", "stop", "response_format", "tools"}
+    | {"tool_choice", "presence_penalty", "frequency_penalty", "n", "prediction", "parallel_tool_calls"}
+)
+
+DIALECTS = {
+    "openai": Dialect(
+        "https://api.openai.com/v1", ("api.openai.com",), ("chat", "responses"), "openai",
+        limit_field="max_completion_tokens", knows_developer_role=True,
+    ),
+    "azure": Dialect(
+        None, ("openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com"), ("chat", "responses"),
+        "azure", key_header="api-key", limit_field="max_completion_tokens", knows_developer_role=True,
+    ),
+    "anthropic": Dialect(
+        "https://api.anthropic.com/v1", ("api.anthropic.com",), ("chat", "messages"), "anthropic",
+        honours_both_limits=True, many_choices=False, knows_developer_role=True,
+    ),
+    "gemini": Dialect(
+        "https://generativelanguage.googleapis.com/v1beta/openai", ("generativelanguage.googleapis.com",), _CHAT,
+        "google", honours_both_limits=True, drops_fields=_OPENAI_ONLY, needs_thought_signature=True,
+    ),
+    "deepseek": Dialect(
+        "https://api.deepseek.com/v1", ("api.deepseek.com",), _CHAT, "deepseek", needs_reasoning_content=True,
+    ),
+    "openrouter": Dialect(
+        "https://openrouter.ai/api/v1", ("openrouter.ai",), _ALL, "openrouter",
+        honours_both_limits=True, least_limit=16, asks_stream_usage=False, reports_cost=True,
+    ),
+    "groq": Dialect(
+        "https://api.groq.com/openai/v1", ("api.groq.com",), _CHAT, "groq",
+        honours_both_limits=True, many_choices=False, drops_fields=_OPENAI_ONLY,
+    ),
+    "mistral": Dialect(
+        "https://api.mistral.ai/v1", ("api.mistral.ai",), _CHAT, "mistral",
+        asks_stream_usage=False, only_fields=_MISTRAL_FIELDS, short_call_ids=True,
+    ),
+    "vllm": Dialect(apis=_ALL, self_hosted=True, honours_both_limits=True),
+    "ollama": Dialect(apis=_ALL, self_hosted=True, many_choices=False),
+    "llamacpp": Dialect(apis=_ALL, self_hosted=True),
+    "generic": Dialect(apis=_ALL, honours_both_limits=True, knows_developer_role=True),
+}  # fmt: skip
+
+
+def dialect_of_host(base_url: str) -> str:
+    host = f".{urlsplit(base_url).hostname}"
+    matches = (name for name, dialect in DIALECTS.items() if any(host.endswith(f".{own}") for own in dialect.hosts))
+    return next(matches, "generic")

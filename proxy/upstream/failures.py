@@ -1,0 +1,167 @@
+"""What went wrong upstream, whether trying again can help, and whether the provider may have billed the attempt."""
+
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+from enum import StrEnum
+from typing import Any, Literal
+
+from proxy.apis.body import as_dict, as_dicts, as_json_text, parse_reply
+from proxy.apis.view import Json, Reply
+
+MAX_ERROR_BYTES = 256_000
+
+
+class Kind(StrEnum):
+    RATE_LIMITED = "rate_limited"  # waiting helps
+    QUOTA = "quota"  # it doesn't
+    TOO_BIG = "too_big"  # for the per-minute limit, so no wait is long enough
+    SERVER_ERROR = "server_error"
+    TIMEOUT = "timeout"
+    CONNECT = "connect_error"
+    BROKEN = "broken_reply"
+    OVERFLOW = "context_overflow"
+    REFUSED = "refused"
+
+
+TRANSIENT = frozenset({Kind.SERVER_ERROR, Kind.TIMEOUT, Kind.CONNECT, Kind.BROKEN})
+Billing = Literal["nothing", "estimate", "hold"]
+
+
+class Failure(Exception):
+    def __init__(
+        self, kind: Kind, status: int, message: str, *, billing: Billing = "nothing", code: str = "",
+        body: bytes | None = None, headers: Mapping[str, str] | None = None, wait: float | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__(kind)
+        self.kind, self.status, self.message, self.billing = kind, status, message, billing
+        self.code = code or f"upstream_{kind.removesuffix('_error')}"
+        self.body = body  # the provider's own, where a client can read it
+        self.headers = headers or {}
+        self.wait = wait
+        self.seen = Reply()  # what had arrived by then
+        self.text = ""  # the whole error in lower case, to look for causes in
+
+
+_QUOTA = re.compile(r"insufficient_quota|credit_balance|(?:usage|spend)_limit_(?:exceeded|reached)|billing_error|per ?day")
+_OVERFLOW = re.compile(
+    r"context_length_exceeded|exceed_context_size|maximum context length|prompt is too long|exceeds? (?:the )?context"
+    r"|exceeds the maximum number of tokens|too large for model"
+)
+_LIMIT_FIELD = re.compile(r"max_(?:completion_|output_|new_)?tokens|maxoutputtokens|in the completion")
+_WRONG_FIELD = re.compile(r"unsupported.parameter|not supported|extra_forbidden|unknown (?:field|name|param)|unrecognized")
+_DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,12})?) ?(ms|h|m|s)")
+_TRY_AGAIN = re.compile(r"(?:try again|retry) (?:in|after) ((?:\d{1,9}(?:\.\d{1,12})? ?(?:ms|h|m|s)){1,4})")
+_STATUS_BY_TYPE = {"rate_limit": 429, "overloaded": 529, "invalid_request": 400, "invalid_prompt": 400, "authentication": 401}
+_LONGEST_WAIT = 30 * 86400
+
+
+def from_response(status: int, raw: bytes, headers: Mapping[str, str], now: float) -> Failure:
+    parsed = parse_reply(raw)
+    body = as_dict(parsed[0] if type(parsed) is list and parsed else parsed)
+    error = body.get("error", body)
+    if 300 <= status < 400:
+        return Failure(Kind.REFUSED, 502, "The upstream answered with a redirect, which is never followed. Check its base_url.")
+    failure = _classify(status, as_dict(error) or {"message": error or ""}, headers, now)
+    if body:
+        failure.body = raw
+    else:
+        failure.message = f"The upstream answered with HTTP status {status} and a body that is not a JSON error."
+    return failure
+
+
+def from_error_in_reply(error: Json, now: float) -> Failure:
+    """Under status 200, so generation had begun and may be billed."""
+    code, names = error.get("code"), f"{error.get('type')} {error.get('code')}"
+    named = next((status for name, status in _STATUS_BY_TYPE.items() if name in names), 502)
+    failure = _classify(code if type(code) is int and 400 <= code < 600 else named, error, {}, now)
+    failure.billing = "estimate" if failure.kind in TRANSIENT else "nothing"
+    return failure
+
+
+def _classify(status: int, error: Json, headers: Mapping[str, str], now: float) -> Failure:
+    text = as_json_text(error)[:8000].lower()
+    wait = _asked_wait(headers, error, text, now) if status in (402, 408, 429) or status >= 500 else None
+    if status == 402:
+        kind = Kind.QUOTA if wait is None else Kind.RATE_LIMITED
+    elif status in (413, 429) and "request too large" in text:
+        kind = Kind.TOO_BIG
+    elif status == 429:
+        clears = not _QUOTA.search(text) or ("per day" in text and wait is not None)
+        kind = Kind.RATE_LIMITED if clears else Kind.QUOTA
+        wait = _reset_wait(headers, now) if wait is None and clears else wait
+    elif _OVERFLOW.search(text):
+        kind = Kind.OVERFLOW
+    elif status == 408 or status >= 500:
+        kind = Kind.SERVER_ERROR
+    else:
+        kind = Kind.QUOTA if status == 400 and re.search("usage limits|credit balance", text) else Kind.REFUSED
+    failure = Failure(kind, status, as_json_text(error.get("message"))[:2000], headers=headers, wait=wait)
+    failure.text = text
+    return failure
+
+
+def _seconds(text: str) -> float | None:
+    if re.fullmatch(r"\d{1,12}(?:\.\d{1,12})?", text := text.strip()):
+        return min(float(text), _LONGEST_WAIT)
+    parts = _DURATION.findall(text[:100])
+    total = sum(float(number) * {"ms": 0.001, "s": 1, "m": 60, "h": 3600}[unit] for number, unit in parts)
+    return min(total, _LONGEST_WAIT) if parts else None
+
+
+def _until(text: str, now: float) -> float | None:
+    """Seconds, a duration, an HTTP date or an RFC 3339 time."""
+    if ":" not in text:
+        return _seconds(text)
+    try:
+        moment = datetime.fromisoformat(text) if text[:4].isdigit() else parsedate_to_datetime(text)
+        return min(max(0, moment.timestamp() - now), _LONGEST_WAIT)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _asked_wait(headers: Mapping[str, str], error: Json, text: str, now: float) -> float | None:
+    if re.fullmatch(r"\d{1,9}(?:\.\d{1,12})?", milliseconds := headers.get("retry-after-ms", "")):
+        return float(milliseconds) / 1000
+    if (wait := _until(headers.get("retry-after", ""), now)) is not None:
+        return wait
+    delays: list[Any] = [detail["retryDelay"] for detail in as_dicts(error.get("details")) if "retryDelay" in detail]
+    if delays and (wait := _seconds(str(delays[0]))) is not None:
+        return wait + 1  # Gemini rounds it down
+    return _seconds(match[1]) if (match := _TRY_AGAIN.search(text)) else None
+
+
+def _reset_wait(headers: Mapping[str, str], now: float) -> float | None:
+    waits = [
+        _until(headers.get(pattern.format(what="reset", of=of), ""), now)
+        for pattern in ("x-ratelimit-{what}-{of}", "anthropic-ratelimit-{of}-{what}")
+        for of in ("requests", "tokens", "input-tokens", "output-tokens")
+        if headers.get(pattern.format(what="remaining", of=of)) == "0"
+    ]
+    return max(filter(None, waits), default=None)
+
+
+def pause_after_success(headers: Mapping[str, str]) -> float | None:
+    """When a reply says that it took the last request allowed."""
+    if headers.get("x-ratelimit-remaining-requests") != "0":
+        return None
+    limit = _seconds(headers.get("x-ratelimit-limit-requests", ""))
+    reset = _seconds(headers.get("x-ratelimit-reset-requests", ""))
+    if not limit or not reset:  # Azure sends 0 and -1 when it has no figure
+        return None
+    return reset if reset <= 2 else reset / limit  # a long reset is the time to refill it all, not to free one place
+
+
+def blames_output_limit(failure: Failure) -> bool:
+    if failure.kind == Kind.TOO_BIG:
+        return True
+    return failure.status in (400, 422) and (failure.kind == Kind.OVERFLOW or bool(_LIMIT_FIELD.search(failure.text)))
+
+
+def blames_limit_field(failure: Failure) -> bool:
+    return bool(_WRONG_FIELD.search(failure.text))
+
+
+def numbers_in(failure: Failure) -> list[int]:
+    return [int(number.replace(",", "")) for number in re.findall(r"(?<![\w.-])\d[\d,]{2,10}(?![\w-])", failure.text)]

@@ -1,0 +1,182 @@
+"""Queues in front of an upstream: one for its configured rate, and one for each model and key that meets a 429."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import OrderedDict, deque
+
+from proxy.clock import Clock
+from proxy.policy.schema import Rate
+
+MAX_QUEUE = 2000
+
+
+class QueueFull(Exception):
+    pass
+
+
+class Gate(ABC):
+    """Conversations take turns, so that one with many calls can't starve the rest."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._lines: OrderedDict[str, deque[tuple[asyncio.Future[None], int]]] = OrderedDict()
+        self._pump: asyncio.Task[None] | None = None
+        self.waiting = 0
+
+    @abstractmethod
+    def _delay(self, now: float) -> float | None:
+        """Until the next call may pass. None: until one ends."""
+
+    @abstractmethod
+    def _admit(self, now: float, tokens: int) -> None: ...
+
+    def _admitted_in_vain(self, tokens: int) -> None:  # noqa: B027
+        pass
+
+    def try_enter(self, tokens: int) -> bool:
+        now = self._clock.monotonic()
+        if self.waiting or self._delay(now) != 0:
+            return False
+        self._admit(now, tokens)
+        return True
+
+    async def enter(self, conversation: str, tokens: int) -> None:
+        if self.waiting >= MAX_QUEUE:
+            raise QueueFull
+        place = asyncio.get_running_loop().create_future(), tokens
+        self._lines.setdefault(conversation, deque()).append(place)
+        self.waiting += 1
+        self._wake()
+        try:
+            await place[0]
+        except asyncio.CancelledError:
+            line = self._lines.get(conversation)
+            if line and place in line:
+                line.remove(place)
+                self.waiting -= 1
+                if not line:
+                    del self._lines[conversation]
+            elif not place[0].cancelled():
+                self._admitted_in_vain(tokens)
+            if not self._lines:
+                self._wake(anew=True)
+            raise
+
+    def _wake(self, *, anew: bool = False) -> None:
+        if anew and self._pump:
+            self._pump.cancel()
+            self._pump = None
+        if self._lines and (self._pump is None or self._pump.done()):
+            self._pump = asyncio.create_task(self._let_through())
+
+    async def _let_through(self) -> None:
+        while self._lines and (delay := self._delay(now := self._clock.monotonic())) is not None:
+            if delay:
+                await self._clock.sleep(delay)
+                continue
+            conversation, line = self._lines.popitem(last=False)
+            future, tokens = line.popleft()
+            self.waiting -= 1
+            if line:
+                self._lines[conversation] = line
+            if not future.done():
+                self._admit(now, tokens)
+                future.set_result(None)
+
+
+def _from(now: float, moment: float) -> float:
+    return moment - now if moment - now > 1e-6 else 0
+
+
+class RateGate(Gate):
+    """Spaces calls evenly, which keeps within a limit however the provider draws its windows."""
+
+    def __init__(self, clock: Clock, rate: Rate) -> None:
+        super().__init__(clock)
+        self.rate = rate
+        self._open = 0
+        self._next_request = self._next_tokens = 0.0
+
+    def _delay(self, now: float) -> float | None:
+        if self.rate.max_concurrent and self._open >= self.rate.max_concurrent:
+            return None
+        return _from(now, max(self._next_request, self._next_tokens))
+
+    def _admit(self, now: float, tokens: int) -> None:
+        self._open += 1
+        if self.rate.requests_per_minute:
+            self._next_request = max(now - 0.005, self._next_request) + 60 / self.rate.requests_per_minute
+        if self.rate.tokens_per_minute:
+            self._next_tokens = max(now, self._next_tokens) + 60 * tokens / self.rate.tokens_per_minute
+
+    def _admitted_in_vain(self, tokens: int) -> None:
+        self.leave(tokens)
+
+    def leave(self, unused_tokens: int) -> None:
+        self._open -= 1
+        if self.rate.tokens_per_minute:
+            self._next_tokens -= 60 * unused_tokens / self.rate.tokens_per_minute
+        self._wake(anew=True)
+
+
+class BackoffGate(Gate):
+    """After a 429, everyone waits as asked. Calls then resume at the rate that was accepted just before it, and that
+    rate grows slowly until the next 429, or until a calm minute ends the pacing."""
+
+    GROWTH_A_SECOND = 1.02
+    CALM_SECONDS = 60
+    _ENOUGH_TO_JUDGE = 5
+
+    def __init__(self, clock: Clock) -> None:
+        super().__init__(clock)
+        self.paused_until = 0.0
+        self._sent: deque[float] = deque(maxlen=512)
+        self._rejected = 0
+        self._window: tuple[float, float] | None = None  # the stretch to learn from, once the pause is over
+        self._rate: float | None = None
+        self._unsure = False
+        self._resumed_at = self._next = 0.0
+
+    def pause(self, seconds: float) -> None:
+        self.paused_until = max(self.paused_until, self._clock.monotonic() + seconds)
+
+    def rate_limited(self, seconds: float) -> None:
+        now = self._clock.monotonic()
+        self.pause(seconds)
+        if self._window is None:
+            self._window, self._rejected = (now - max(1, seconds), max(1, seconds)), 0
+        self._rejected += 1
+
+    def _learn(self, now: float) -> None:
+        assert self._window
+        since, seconds = self._window
+        sent = [moment for moment in self._sent if moment >= since]
+        if len(sent) == self._sent.maxlen:
+            seconds = max(0.01, sent[-1] - sent[0]) if self._rejected < len(sent) / 2 else seconds
+        accepted = len(sent) - self._rejected
+        before = self._rate_at(now) if now - self._resumed_at < self.CALM_SECONDS else None
+        rate = accepted / seconds
+        self._unsure = before is None and accepted < self._ENOUGH_TO_JUDGE
+        self._rate = max(2 if self._unsure else 0.05, rate if before is None else min(0.95 * before, max(rate, 0.8 * before)))
+        self._window, self._resumed_at = None, now
+
+    def _rate_at(self, now: float) -> float | None:
+        if self._rate is None:
+            return None
+        calm = min(now - self._resumed_at, self.CALM_SECONDS)
+        doublings = calm if self._unsure else max(0, calm - 15) / 5
+        return float(self._rate * self.GROWTH_A_SECOND**calm * 2**doublings)
+
+    def _delay(self, now: float) -> float | None:
+        if wait := _from(now, self.paused_until):
+            return wait
+        if self._window:
+            self._learn(now)
+        if self._rate is not None and now - self._resumed_at >= self.CALM_SECONDS:
+            self._rate = None
+        return _from(now, self._next) if self._rate else 0
+
+    def _admit(self, now: float, tokens: int) -> None:
+        self._sent.append(now)
+        if rate := self._rate_at(now):
+            self._next = max(now - 0.005, self._next) + 1 / rate

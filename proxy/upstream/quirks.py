@@ -1,0 +1,42 @@
+"""What an upstream's refusals have taught us, so that nothing we add to a request fails it twice."""
+
+from dataclasses import dataclass
+
+from proxy.upstream.failures import Failure, Kind, blames_limit_field, blames_output_limit, numbers_in
+
+_SMALLEST_LIMIT = 256
+_OTHER_FIELD = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
+
+
+@dataclass
+class Quirks:
+    limit_field: str | None = None
+    most_output: int | None = None
+    refuses_stream_options: bool = False
+    tier: str = ""  # a dearer service tier that the account applies unasked
+
+    def learn_field(self, failure: Failure, field: str) -> bool:
+        if not (blames_output_limit(failure) and blames_limit_field(failure)):
+            return False
+        self.limit_field = _OTHER_FIELD[field]
+        return True
+
+    def learn_stream_options(self, failure: Failure) -> bool:
+        if failure.status not in (400, 422) or not ("stream_options" in failure.text or "include_usage" in failure.text):
+            return False
+        self.refuses_stream_options = True
+        return True
+
+    def lower_limit(self, failure: Failure, limit: int, input_tokens: int) -> int | None:
+        """A limit to try instead of one that we added. It is remembered unless it depends on this prompt or key."""
+        if limit <= _SMALLEST_LIMIT or not blames_output_limit(failure):
+            return None
+        numbers = numbers_in(failure)
+        if failure.kind == Kind.OVERFLOW:
+            window = numbers[0] if numbers else 0
+            return max(_SMALLEST_LIMIT, min(limit // 2, window - input_tokens if window > input_tokens else limit // 8))
+        stated = max((number for number in numbers if 1000 <= number < limit), default=limit // 4)
+        if failure.kind == Kind.TOO_BIG:
+            return max(_SMALLEST_LIMIT, min(limit // 2, stated - input_tokens))
+        self.most_output = max(_SMALLEST_LIMIT, stated)
+        return self.most_output

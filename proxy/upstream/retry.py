@@ -1,0 +1,29 @@
+"""How long to wait before trying again, and whether an upstream can bear it."""
+
+from random import Random
+
+from proxy.policy.schema import Retries
+
+RESERVE = 50
+
+
+def backoff(tries: int, asked: float | None, retries: Retries, random: Random) -> float:
+    """Doubling, with up to half taken off at random so that callers spread out; never less than the provider asks."""
+    delay = min(retries.max_delay, retries.base_delay * 2.0 ** min(tries - 1, 30))
+    return max(asked or 0, delay * (1 - random.random() / 2))
+
+
+class RetryBudget:
+    """Each call earns a share of a retry, so that an outage can't multiply an upstream's load."""
+
+    def __init__(self) -> None:
+        self._retries = float(RESERVE)
+
+    def earn(self, share: float | None) -> None:
+        self._retries = min(RESERVE, self._retries + (share or 0))
+
+    def spend(self, share: float | None) -> bool:
+        if share is not None and self._retries < 1:
+            return False
+        self._retries -= share is not None
+        return True
