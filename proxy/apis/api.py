@@ -38,7 +38,6 @@ class StreamReader(ABC):
         self.ended = False  # and nothing more will come
         self.usage_is_final = False  # some providers also send running totals
         self.prose: list[str] = []  # text and reasoning, in order
-        self.pieces = 0  # deltas with content, each at least one token
         self.moves = 0  # events that show life, as keep-alive filler does not
         self.partial = Reply()
 
@@ -51,7 +50,7 @@ class StreamReader(ABC):
 
     def saw(self, piece: str, *, prose: bool = True) -> None:
         self.started = True
-        self.pieces += 1
+        self.partial.pieces += 1
         self.moves += 1
         self.partial.output_bytes += len(piece) if piece.isascii() else len(piece.encode())
         if prose:
@@ -101,7 +100,9 @@ class Api(ABC):
             return view.raw
         if view.raw is not None and changes.keys().isdisjoint(body):
             return b"".join((memoryview(view.raw)[: view.raw.rindex(b"}")], b",", encode(changes)[1:]))
-        return encode({key: value for key, value in (body | changes).items() if value is not None or key not in changes})
+        return encode(
+            {key: value for key, value in (body | changes).items() if value is not None or key not in changes}
+        )
 
 
 class ConversationApi(Api):
@@ -133,7 +134,12 @@ class ConversationApi(Api):
     def with_note(self, view: View, note: str) -> View:
         """Inside the last turn, since some providers refuse a user turn straight after a tool result."""
         history = self.history(view)
-        if history and view.turns and view.turns[-1].role in ("user", "tool") and view.turns[-1].item == len(history) - 1:
+        if (
+            history
+            and view.turns
+            and view.turns[-1].role in ("user", "tool")
+            and view.turns[-1].item == len(history) - 1
+        ):
             history[-1] = self.extended(history[-1], note)
         else:
             history.append({"role": "user", "content": note})
@@ -214,7 +220,9 @@ def count_media(part: Json, media: Media) -> bool:
         case "document" if source.get("type") == "text":
             pass
         case "file" | "input_file" | "document" | "video_url" | "input_video" | "audio_url" | "container_upload":
-            media.add_document(source.get("data") or part.get("file_data") or as_dict(part.get("file")).get("file_data"))
+            media.add_document(
+                source.get("data") or part.get("file_data") or as_dict(part.get("file")).get("file_data")
+            )
         case _:
             return False
     return True

@@ -99,7 +99,9 @@ class Chat(ConversationApi):
 
     def for_last_answer(self, view: View) -> View:
         legacy = "none" if view.body.get("functions") else None
-        return self.with_fields(super().for_last_answer(view), {"stream_options": None, "n": None, "function_call": legacy})
+        return self.with_fields(
+            super().for_last_answer(view), {"stream_options": None, "n": None, "function_call": legacy}
+        )
 
     def question(self, model: str, text: str, limit: int) -> View:
         return self.read({"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": limit})
@@ -230,7 +232,9 @@ class ChatStream(StreamReader):
         if not first:
             return
         # Gemini leaves the index out; then an id starts a new call and anything else continues the last.
-        key = str(piece["index"] if piece.get("index") is not None else piece.get("id") or next(reversed(self._calls), 0))
+        key = str(
+            piece["index"] if piece.get("index") is not None else piece.get("id") or next(reversed(self._calls), 0)
+        )
         call, parts = self._calls.setdefault(key, (ToolCall("", "", "", bool(custom)), []))
         call.id = call.id or as_text(piece.get("id"))
         call.name = call.name or as_text(details.get("name"))

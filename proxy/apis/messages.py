@@ -125,7 +125,12 @@ class Messages(ConversationApi):
         block: Json = {"type": "text", "text": text}
         opening, delta = block | {"text": ""}, {"type": "text_delta", "text": text}
         if call:
-            block = {"type": "tool_use", "id": call.id, "name": call.name, "input": parse_reply(call.arguments.encode())}
+            block = {
+                "type": "tool_use",
+                "id": call.id,
+                "name": call.name,
+                "input": parse_reply(call.arguments.encode()),
+            }
             opening, delta = block | {"input": {}}, {"type": "input_json_delta", "partial_json": call.arguments}
         ending = {"stop_reason": "tool_use" if call else "end_turn", "stop_sequence": None}
         counts = {"input_tokens": usage.input, "output_tokens": usage.output}

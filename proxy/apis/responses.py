@@ -22,9 +22,9 @@ from proxy.apis.body import (
 from proxy.apis.openai_usage import read_usage
 from proxy.apis.view import Json, Media, Reply, ToolCall, Turn, View
 from proxy.pricing.rates import Usage
-from proxy.refusal import bad_request
 from proxy.upstream.dialects import Dialect
 
+_NO_BACKGROUND = "loopfuse can't meter background responses. Send the call without 'background'."
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -37,10 +37,6 @@ class Responses(ConversationApi):
 
     def read(self, body: Json, raw: bytes | None = None) -> View:
         model, media = model_name(body), Media()
-        if optional(body, "background", bool):
-            raise bad_request(
-                "loopfuse can't meter background responses. Send the call without 'background'.", "unguarded_endpoint"
-            )
         items = _items(body)
         turns = [Turn("system", text)] if (text := optional(body, "instructions", str)) else []
         turns += _read_turns(items, media)
@@ -62,6 +58,7 @@ class Responses(ConversationApi):
             session=conversation,
             references=tuple(references),
             stored_prompt=as_text(as_dict(body.get("prompt")).get("id")),
+            unmetered=_NO_BACKGROUND if optional(body, "background", bool) else "",
             stored_conversation=bool(conversation),
         )  # fmt: skip
 
@@ -129,9 +126,10 @@ class Responses(ConversationApi):
         if not view.stream:
             return encode(response)
         place = {"item_id": item["id"], "output_index": 0}
+        unwritten: Json = {"arguments": ""} if call else {"content": []}
         events: list[tuple[str, Json]] = [
             ("created", {"response": response | {"status": "in_progress", "output": [], "usage": None}}),
-            ("output_item.added", {"output_index": 0, "item": item | ({"arguments": ""} if call else {"content": []})}),
+            ("output_item.added", {"output_index": 0, "item": item | unwritten}),
         ]
         if call:
             events.append(("function_call_arguments.delta", place | {"delta": call.arguments}))
@@ -238,9 +236,9 @@ class ResponsesStream(StreamReader):
             self.started = True
             self._items += [as_dict(event.get("item"))] if kind.endswith("done") else []
         elif kind in _ENDINGS:
-            response, seen = as_dict(event.get("response")), self.partial.output_bytes
+            response, seen = as_dict(event.get("response")), self.partial
             self.partial = _read_response(response | {"output": response.get("output") or self._items}, self._dialect)
-            self.partial.output_bytes = seen
+            self.partial.output_bytes, self.partial.pieces = seen.output_bytes, seen.pieces
             self.usage_is_final = self.ended = True
             if kind == "response.failed":
                 self.partial.error = self.partial.error or {"message": "The response failed."}

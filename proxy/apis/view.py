@@ -78,6 +78,7 @@ class View(Struct):
     references: tuple[str, ...] = ()  # ids of history that the provider holds, newest last
     stored_prompt: str = ""
     stored_conversation: bool = False
+    unmetered: str = ""  # why its cost can't be known, if so
 
 
 class Reply(Struct):
@@ -85,6 +86,7 @@ class Reply(Struct):
     calls: tuple[ToolCall, ...] = ()
     usage: Usage | None = None
     output_bytes: int = 0  # of everything generated that we saw, reasoning included
+    pieces: int = 0  # streamed deltas with content, each at least one token
     truncated: bool = False
     references: tuple[str, ...] = ()  # ids by which later requests may refer to it
     error: Json | None = None  # a failure reported under status 200

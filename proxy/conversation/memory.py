@@ -30,12 +30,17 @@ class Anchor(Struct, array_like=True, gc=False):
     documents: int
 
 
-class Stop(Struct, array_like=True, gc=False):
+class Stop(Struct, array_like=True, gc=False, frozen=True):
     code: str
     message: str
     limit: str
     cap: str = ""  # for a budget: its account and size then, so that a new window or a higher cap ends the stop
     answered: bool = False
+
+
+class Stopped(Exception):
+    def __init__(self, stop: Stop) -> None:
+        self.stop = stop
 
 
 class Memory(Struct, array_like=True, gc=False):

@@ -26,7 +26,8 @@ _VOLATILE = re.compile(
     rb"[0-9]{3}[-/][0-9][0-9][-/][0-9][0-9][T ][0-9][0-9]:[0-9:.,+Z-]{2,24}"  # a date with a time
     rb"|[0-9]?:[0-9][0-9]:[0-9][0-9](?:[.,][0-9]{1,9})?"
     rb"|(?<=1)[6-9][0-9]{8}(?:[0-9]{3})?(?:\.[0-9]{1,9})?(?![0-9])"  # seconds since 1970
-    rb"|[0-9]{0,8}(?:\.[0-9]{1,9})? ?(?:[mun]?s|secs?|(?:milli)?seconds?|\xc2\xb5s|(?:\xe6\xaf\xab)?\xe7\xa7\x92)(?![a-zA-Z])"
+    rb"|[0-9]{0,8}(?:\.[0-9]{1,9})? ?"
+    rb"(?:[mun]?s|secs?|(?:milli)?seconds?|\xc2\xb5s|(?:\xe6\xaf\xab)?\xe7\xa7\x92)(?![a-zA-Z])"
     rb"|x[0-9a-f]{8,16}))"  # a memory address
 )
 _VOLATILE_FIELD = re.compile(
@@ -41,7 +42,9 @@ _SETBACK = re.compile(
     r"|erreur|aucune?|introuvable|fehler|keine?|nicht|erro|não|errore|nessun\w?|ошибка|не|ничего)\b"
     r"|错误|錯誤|失败|失敗|异常|无法|無法|无效|没有|沒有|未找到|找不到|不存在|エラー|ません|オラー|오류|실패|없"
 )
-_NO_SETBACK = re.compile(r"""\b(?:no|0|without) (?:errors?|output|failures?|failed)|errors?["']?: ?(?:null|none|false|0|\[\]|"")""")
+_NO_SETBACK = re.compile(
+    r"""\b(?:no|0|without) (?:errors?|output|failures?|failed)|errors?["']?: ?(?:null|none|false|0|\[\]|"")"""
+)
 _SUCCESS = re.compile(
     r"\b(?:ok|okay|done|true|success\w{0,8}|succeeded|complete|sent|written|wrote|set|\w{2,20}(?<!e)ed)\b"
     r"|成功|完成|完了|已|ました|완료|성공"
@@ -86,11 +89,15 @@ def only_adds(before: bytes, after: bytes) -> bool:
     return len(later) < SAMPLED_WORDS and earlier < later
 
 
+def _spelled_out(calls: Sequence[ToolCall]) -> bytes:
+    return b"\n".join(sorted(b"%s %s" % (call.name.encode(), canonical(call.arguments)) for call in calls))
+
+
 def action_print(thought: str, calls: Sequence[ToolCall]) -> ActionPrint:
     # Times in arguments stay: an agent that walks through a log hour by hour is making progress.
-    whole = b"\0".join(sorted(call.name.encode() + canonical(call.arguments) for call in calls))
+    whole = _spelled_out(calls)
     names = " ".join(sorted({call.name for call in calls}))
-    words = _sample(" ".join(f"{call.name} {call.arguments[:_COMPARED]}" for call in calls))
+    words = _sample(whole[:_COMPARED].decode(errors="ignore"))
     return ActionPrint(_steady(whole, times=False), crc32(names.encode()), words, _sample(thought))
 
 
@@ -117,7 +124,7 @@ def is_setback(results: Sequence[str]) -> bool:
 
 def setback_print(results: Sequence[str], calls: Sequence[ToolCall], action: ActionPrint) -> int:
     echoes = set(array("H", action.words))
-    echoes.update(*(_hashes(call.arguments[:_COMPARED]) for call in calls))
+    echoes.update(_hashes(_spelled_out(calls)[: 4 * _COMPARED].decode(errors="ignore")))
     text = "\n".join(results)
     if len(text) > 4 * _COMPARED:
         return 0
@@ -129,6 +136,8 @@ def is_acknowledgement(results: Sequence[str]) -> bool:
     """Such as "ok" or no output: the same for every item of a batch, and no sign of being stuck."""
     for result in results:
         text = _TAG.sub(" ", result[: _SHORT + 1].lower())
-        if len(result) > _SHORT or not (len(text.split()) <= 2 and len(_WORD.findall(text)) <= 3 or _SUCCESS.search(text)):
+        if len(result) > _SHORT or not (
+            (len(text.split()) <= 2 and len(_WORD.findall(text)) <= 3) or _SUCCESS.search(text)
+        ):
             return False
     return True

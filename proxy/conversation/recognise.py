@@ -31,6 +31,10 @@ def digest(*parts: str | bytes) -> str:
     return sha256(joined).hexdigest()[:24]
 
 
+def id_mark(scope: str, id: str) -> str:
+    return BY_ID + digest(scope, id)
+
+
 def is_telling(call_id: str) -> bool:
     """Unlike `call_1`, which every run of some frameworks and servers has."""
     return any(len(set(run)) >= 6 and not (run.isalpha() and run.islower()) for run in _RANDOM_RUN.findall(call_id))
@@ -69,16 +73,20 @@ class Trail:
         self.is_opening = first == len(view.turns) and not view.references
         self.opening = digest(scope, *(turn.text for turn in view.turns[:first]))
         self._task = next((turn.text for turn in view.turns if turn.role != "system"), "")
-        self._assistant_turns = [i for i in range(len(view.turns) - 1, first - 1, -1)[:64] if view.turns[i].role == "assistant"][:3]
+        self._assistant_turns = [
+            i for i in range(len(view.turns) - 1, first - 1, -1)[:64] if view.turns[i].role == "assistant"
+        ][:3]
         self._hashed = sha256(scope.encode())
         self._hashed_turns = 0
 
     def id_mark(self, id: str) -> str:
-        return BY_ID + digest(self._scope, id)
+        return id_mark(self._scope, id)
 
     def retry_mark(self) -> str:
         last = self._turns[-1] if self._turns else Turn("user", "")
-        return BY_RETRY + digest(self.opening, str(len(self._turns)), last.call_id, last.text, *self._view.references[-1:])
+        return BY_RETRY + digest(
+            self.opening, str(len(self._turns)), last.call_id, last.text, *self._view.references[-1:]
+        )
 
     def probes(self) -> list[Probe]:
         ids = list(self._view.references[:-3:-1])
@@ -94,6 +102,8 @@ class Trail:
             probes += [Probe(mark, WEAK_USES, ACTIVE_SECONDS) for mark in marks]
             if turn.calls or not OBSERVATION.match(turn.text.lstrip()):
                 break
+        for index in () if ids else self._assistant_turns[:1]:  # the client may have cut our reply, or added to it
+            probes.append(Probe(self._transcript_mark(index, b"\1" + _first_line(self._turns[index].text))))
         if self.is_opening:
             probes.append(Probe(BY_RESTART + self.opening, RESTARTS))
         return probes
@@ -101,7 +111,7 @@ class Trail:
     def marks(self, reply: Reply, *, echoes_ids: bool) -> tuple[list[str], list[str]]:
         """(marks that last as long as the conversation, marks that only serve while it is active)"""
         ids = [call.id for call in reply.calls if is_telling(call.id)]
-        lasting = [self.id_mark(id) for id in (*ids[:8], *reply.references[-8:])]
+        lasting = [self.id_mark(id) for id in (*ids[:8], *reply.references)]
         if ids and echoes_ids:
             return lasting, []
         if reply.text.strip() or reply.calls:
@@ -128,10 +138,10 @@ class Trail:
         for index in sorted(self._assistant_turns[:2] or range(len(self._turns))[-1:]):
             turn, own = self._turns[index], list[str]()
             if turn.role == "assistant":
-                own.append(self._transcript_mark(index, _squeezed(turn.text) + _names(turn.calls) + _arguments(turn.calls)))
+                own.append(
+                    self._transcript_mark(index, _squeezed(turn.text) + _names(turn.calls) + _arguments(turn.calls))
+                )
             own += [self._transcript_mark(index, _squeezed(turn.text[:cut])) for cut in _cuts(turn.text)]
-            if turn.role == "assistant" and turn.text.strip():
-                own.append(self._transcript_mark(index, b"\1" + _first_line(turn.text)))
             marks = own + marks
         return list(dict.fromkeys(marks))
 
@@ -148,7 +158,9 @@ class Trail:
         found = 0
         for match in reversed(list(_ID_IN_TEXT.finditer(text)) if "call" in text or "tool" in text else []):
             start = match.start()
-            if (_ID_PREFIX.match(match[0]) or _ID_PREFIX.search(text, max(0, start - 7), start)) and is_telling(match[0]):
+            if (_ID_PREFIX.match(match[0]) or _ID_PREFIX.search(text, max(0, start - 7), start)) and is_telling(
+                match[0]
+            ):
                 yield match[0]
                 if (found := found + 1) == 4:
                     return

@@ -4,7 +4,7 @@ import json
 import secrets
 
 from proxy.apis.body import as_dict, encode
-from proxy.apis.view import ToolCall, View
+from proxy.apis.view import Reply, ToolCall, View
 from proxy.conversation.steps import ACTION, OBSERVATION, THOUGHT
 
 LAST_CALL_NOTE = (
@@ -20,11 +20,12 @@ def can_answer(view: View) -> bool:
     return not view.structured and (not view.tool_required or _FINAL_TOOL in view.tools)
 
 
-def plain_answer(text: str) -> str:
+def plain_answer(reply: Reply) -> str:
     """The answer inside whatever format the model used. Empty if it went on acting instead."""
+    text = reply.text
     if _FINAL_LABEL in text:
         return text.rpartition(_FINAL_LABEL)[2].strip()
-    if ACTION.search(text) or OBSERVATION.search(text) or "<code>" in text:
+    if reply.calls or ACTION.search(text) or OBSERVATION.search(text) or "<code>" in text:
         return ""
     return text.strip()
 

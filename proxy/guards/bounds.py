@@ -59,9 +59,18 @@ class Prompt:
             return
         if will_recur and not view.references and len(self._bytes) > 2 * _OPEN_END:
             length = len(self._bytes) - _OPEN_END
-            memory.anchor = Anchor(target.key, length, self._digest(length), usage.input, self._media_extra, view.media.documents)
+            memory.anchor = Anchor(
+                target.key, length, self._digest(length), usage.input, self._media_extra, view.media.documents
+            )
         if reply.references:
             memory.peak_tokens = max(memory.peak_tokens, usage.input + usage.output)
             seen = [crc32(id.encode()) for id in (*view.references[-_RECENT_REFERENCES:], *reply.references)]
-            memory.references = [*(old for old in memory.references if old not in seen), *seen][-4 * _RECENT_REFERENCES :]
+            memory.references = [*(old for old in memory.references if old not in seen), *seen][
+                -4 * _RECENT_REFERENCES :
+            ]
             memory.reference_count = len(view.references)
+
+    @property
+    def likely_tokens(self) -> int:
+        """A fair guess, where a bound would be four times too high."""
+        return max(0, len(self._bytes) - self._view.media.inline_bytes) // 4

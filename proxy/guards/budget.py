@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec import Struct
 
 from proxy.apis.view import View
-from proxy.conversation.memory import Memory, Stop
+from proxy.conversation.memory import Memory, Stop, Stopped
 from proxy.guards.caps import Cap
 from proxy.ledger.contract import LEAST_BESIDE_OTHERS, Balance
 from proxy.policy.schema import ConversationLimits
@@ -32,7 +32,8 @@ class Quote(Struct):
     def is_cheaper_than(self, other: "Quote") -> bool:
         output = min(self.wanted or _TYPICAL_OUTPUT, _TYPICAL_OUTPUT)
         return (
-            self.input_nanousd + output * self.nanousd_per_token < other.input_nanousd + output * other.nanousd_per_token
+            self.input_nanousd + output * self.nanousd_per_token
+            < other.input_nanousd + output * other.nanousd_per_token
         )
 
 
@@ -42,11 +43,6 @@ class Plan(Struct):
     most: int
     bound_by: str = ""  # the policy key that lowered the limit or changed the model
     downgraded: bool = False
-
-
-class OverBudget(Exception):
-    def __init__(self, stop: Stop) -> None:
-        self.stop = stop
 
 
 def quote(
@@ -128,13 +124,14 @@ def plan_call(
     if all(allowed < other.least for other, allowed, _, _ in untouched):
         raise _too_costly(first.target, untouched[0][3])
     assert cap
-    raise OverBudget(Stop("budget_exceeded", _spent_message(first.target, cap, key), key, cap.identity))
+    raise Stopped(Stop("budget_exceeded", _spent_message(first.target, cap, key), key, cap.identity))
 
 
 def _advice(target: Target, key: str) -> str:
     advice = f"raise {key}" + (" or leave that header out." if key.startswith("x-") else " in the policy.")
     if target.is_guess and not key.endswith("tokens"):
-        advice += " This model has no known price, so unknown_models.price was used: set its real price under models, or with --price."
+        advice += " This model has no known price, so unknown_models.price was used:"
+        advice += " set its real price under models, or with --price."
     return advice
 
 
@@ -144,7 +141,9 @@ def _spent_message(target: Target, cap: Cap, key: str) -> str:
 
 
 def _too_costly(target: Target, key: str) -> Refusal:
-    message = f"loopfuse refused this call: it could cost more than a whole budget. Send less, or {_advice(target, key)}"
+    message = (
+        f"loopfuse refused this call: it could cost more than a whole budget. Send less, or {_advice(target, key)}"
+    )
     return Refusal("request_too_costly", message, limit=key)
 
 

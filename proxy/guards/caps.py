@@ -84,7 +84,10 @@ def conversation_caps(
         own.max_nanousd, own.max_tokens = cap, limits.max_total_tokens
         return [Cap(own, key)]
     ends = window_of("day", now)[1] + _KEPT_AFTER_WINDOW
-    return [Cap(own, key), Cap(Limit(conversation.id + day_suffix(limits, now), ends, cap, limits.max_total_tokens), key)]
+    return [
+        Cap(own, key),
+        Cap(Limit(conversation.id + day_suffix(limits, now), ends, cap, limits.max_total_tokens), key),
+    ]
 
 
 def tightest(caps: Sequence[Cap], balances: Mapping[str, Balance]) -> tuple[int, Cap] | None:

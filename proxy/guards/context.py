@@ -100,7 +100,9 @@ def _edges(view: View, starts: list[int], room: Room) -> list[int]:
         for item in view.api.history(view)
     ]
     before = [0.0, *accumulate(share_of_room)]
-    strides = [int((before[view.turns[start].item] - before[view.turns[starts[0]].item]) * _STRIDES) for start in starts]
+    strides = [
+        int((before[view.turns[start].item] - before[view.turns[starts[0]].item]) * _STRIDES) for start in starts
+    ]
     return [*(starts[at] for at in range(1, len(starts) - 1) if strides[at] > strides[at - 1]), starts[-1]]
 
 

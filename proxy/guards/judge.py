@@ -53,8 +53,18 @@ def judge(view: View, standing: Standing, rules: Rules) -> Verdict:
         verdict.results = tools.mend_results(view, step, rules.tools, verdict.findings, verdict.actions)
         if rules.loops.enabled:
             _climb_ladder(step, memory, rules, verdict)
-    verdict.stop = memory.stop or verdict.stop or _limit_reached(standing, rules)
+    reached = _limit_reached(standing, rules)
+    if memory.stop and not _still_applies(memory.stop, reached, rules):
+        memory.stop = None
+    verdict.stop = memory.stop or verdict.stop or reached
     return verdict
+
+
+def _still_applies(stop: Stop, reached: Stop | None, rules: Rules) -> bool:
+    """The policy may have changed since."""
+    if stop.code in ("step_limit", "time_limit"):
+        return reached is not None
+    return stop.code != "loop_detected" or rules.loops.enabled
 
 
 def _start_turn(standing: Standing) -> None:
@@ -66,7 +76,9 @@ def _start_turn(standing: Standing) -> None:
 def _follow(view: View, standing: Standing, rules: Rules, verdict: Verdict) -> Step | None:
     memory, history = standing.memory, steps_backwards(view.turns)
     step = next(history, None)
-    if step is None or (step.action and step.action.is_speech and not step.action.calls[0].arguments and view.references):
+    if step is None or (
+        step.action and step.action.is_speech and not step.action.calls[0].arguments and view.references
+    ):
         step = _step_without_history(view, standing)
     if step is None or not _is_next_step(view, step, memory):
         return step
@@ -155,7 +167,9 @@ def _quoted(step: Step | None) -> str:
     if step is None or step.action is None:
         return "your last call"
     call = step.action.calls[0]
-    text = " ".join((call.arguments if call.freeform and not call.id else f"{call.name} {call.arguments}")[:400].split())
+    text = " ".join(
+        (call.arguments if call.freeform and not call.id else f"{call.name} {call.arguments}")[:400].split()
+    )
     return f"`{text[:160]}…`" if len(text) > 160 else f"`{text}`"
 
 
@@ -182,6 +196,11 @@ TIME_LIMIT = Stop(
 )
 
 
+def operator_stop(*, paused: bool) -> Stop:
+    what, command = ("paused this agent", "resume --agent") if paused else ("stopped this run", "resume")
+    return Stop("stopped_by_operator", f"An operator has {what}. `loopfuse {command}` lets it go on.", "operator")
+
+
 def edited(view: View, verdict: Verdict, rules: Rules) -> View:
     api = view.api
     if not isinstance(api, ConversationApi):
@@ -199,7 +218,9 @@ def with_notes(view: View, notes: list[str]) -> View:
     note = f"[Note from the system: {' '.join(notes)}]"
     # One growing ReAct message ends in the label that the model is to continue from.
     last_line = view.turns[-1].text.rstrip().rpartition("\n")[2] if view.turns else ""
-    return view.api.with_note(view, f"{note}\n{last_line}" if re.fullmatch(r"\w{1,16} ?\d{0,4}[:：]", last_line) else note)
+    return view.api.with_note(
+        view, f"{note}\n{last_line}" if re.fullmatch(r"\w{1,16} ?\d{0,4}[:：]", last_line) else note
+    )
 
 
 def _reply_print(text: str, reply: Reply) -> int:

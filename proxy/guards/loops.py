@@ -28,6 +28,12 @@ PATIENCE = 1.5  # the share by which that level rises as a run makes progress fr
 # A pure cycle earns no patience: this many more rounds stop it, counting a round as at least three steps.
 CYCLE_ROUNDS = {"low": 3, "normal": 2, "high": 1.5}
 
+SAME_OPENING = Stop(
+    "loop_detected",
+    "loopfuse stopped this run: the same task keeps being started from the beginning. "
+    "If that is wanted, change loops.openings_per_minute or loops.on_same_opening in the policy.",
+    "loops.openings_per_minute",
+)
 WHAT = {
     "repeat": "made the same call and got the same result",
     "cycle": "went round the same calls and got the same results",

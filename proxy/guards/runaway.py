@@ -1,5 +1,12 @@
 """A reply that repeats one passage without end."""
 
+from proxy.conversation.memory import Stop
+
+RUNAWAY = Stop(
+    "loop_detected",
+    "loopfuse cut this reply: the model was repeating one passage without end. If that is wanted, see loops.enabled.",
+    "loops",
+)
 # (characters looked at, the longest passage that counts): so eight repeats or more, and never a mere rule of dashes.
 _WINDOWS = ((4096, 512), (16384, 2048))
 _CHECK_EVERY_BYTES = 1024

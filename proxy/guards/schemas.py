@@ -42,7 +42,9 @@ def _tamed(schema: Any) -> Any:
     dropped |= {"uniqueItems"} if schema.get("uniqueItems") is True else set()  # quadratic over objects
     if "patternProperties" in schema:
         dropped |= {"patternProperties", "additionalProperties", "unevaluatedProperties"}
-    return {key: value if key in ("const", "enum") else _tamed(value) for key, value in schema.items() if key not in dropped}
+    return {
+        key: value if key in ("const", "enum") else _tamed(value) for key, value in schema.items() if key not in dropped
+    }
 
 
 def checker_for(schema: dict[str, Any]) -> Callable[[Any], ValidationError | None]:

@@ -21,7 +21,9 @@ def shortened(text: str, size: int) -> str:
     return f"{text[:kept]}\n[… {len(text) - 2 * kept} characters left out …]\n{text[len(text) - kept :]}"
 
 
-def mend_results(view: View, step: Step | None, rules: Tools, findings: list[str], actions: list[str]) -> dict[int, str]:
+def mend_results(
+    view: View, step: Step | None, rules: Tools, findings: list[str], actions: list[str]
+) -> dict[int, str]:
     """Replacement texts by turn. Older results are mended as they were when new, so that prompt caches survive."""
     for turn in step.results if step else ():
         if len(turn.text) > (rules.max_result_chars or OVERSIZED_CHARS):
@@ -54,7 +56,10 @@ def call_fault(view: View, reply: Reply) -> tuple[str, str] | None:
     for call in reply.calls if view.tools and not reply.truncated else ():
         if call.name not in view.tools:
             if not view.builtin_tools:
-                return "unknown_tool", f"There is no tool named {call.name[:64]}. The tools are: {', '.join(view.tools)}."
+                return (
+                    "unknown_tool",
+                    f"There is no tool named {call.name[:64]}. The tools are: {', '.join(view.tools)}.",
+                )
         elif not call.freeform and (fault := _argument_fault(call, view.tools[call.name])):
             return "invalid_arguments", f"Your arguments for {call.name} {fault}."
     return None

@@ -1,4 +1,4 @@
-"""What a ledger does. Each operation is one atomic, durable step, so any store can offer it to any number of proxies."""
+"""What a ledger does. Each operation is one atomic, durable step, so any number of proxies can share a store."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

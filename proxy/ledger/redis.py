@@ -61,7 +61,9 @@ class RedisLedger(Ledger):
     def __init__(self, url: str, clock: Clock | None = None) -> None:
         """Without a clock, the server's is used."""
         # No retries: a script whose answer was lost may have run.
-        self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), protocol=2, socket_connect_timeout=TIMEOUT_SECONDS)
+        self._redis = Redis.from_url(
+            url, retry=Retry(NoBackoff(), 0), protocol=2, socket_connect_timeout=TIMEOUT_SECONDS
+        )
         self._clock = clock
         self._owner = secrets.token_hex(8)
         self._script = ""
@@ -103,7 +105,9 @@ class RedisLedger(Ledger):
 
     def _run(self, operation: str, arguments: object, *values: bytes) -> "asyncio.Future[Any]":
         future = asyncio.get_running_loop().create_future()
-        self._queue.append(((operation, encode(arguments), repr(self._clock.now()) if self._clock else "", *values), future))
+        self._queue.append(
+            ((operation, encode(arguments), repr(self._clock.now()) if self._clock else "", *values), future)
+        )
         if self._sender is None:
             self._sender = asyncio.create_task(self._send_all())
         return future

@@ -100,7 +100,8 @@ class SqliteLedger(Ledger):
         if row is None:
             return None
         self._sql(
-            "UPDATE OR REPLACE marks SET taken = 1, uses = uses + 1 WHERE (key, taken, at, conversation) = (?, ?, ?, ?)",
+            "UPDATE OR REPLACE marks SET taken = 1, uses = uses + 1 "
+            "WHERE (key, taken, at, conversation) = (?, ?, ?, ?)",
             (probe.key, *row[:3]),
         )
         return Conversation(*row[2:])
@@ -143,7 +144,16 @@ class SqliteLedger(Ledger):
                 b.holds += 1
                 self._sql(
                     "REPLACE INTO accounts VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-                    (limit.account, b.nanousd, b.tokens, b.steps, b.held_nanousd, b.held_tokens, b.holds, limit.expires_at),
+                    (
+                        limit.account,
+                        b.nanousd,
+                        b.tokens,
+                        b.steps,
+                        b.held_nanousd,
+                        b.held_tokens,
+                        b.holds,
+                        limit.expires_at,
+                    ),
                 )
         return Grant(granted, balances)
 
@@ -158,11 +168,15 @@ class SqliteLedger(Ledger):
                 return balances
             for mark in settlement.marks:
                 self._last_mark_at = at = max(self.now(), self._last_mark_at + 1e-6)  # so that twins have an order
-                self._sql("REPLACE INTO marks VALUES (?, 0, ?, ?, 0, ?)", (mark.key, at, conversation.id, mark.expires_at))
+                self._sql(
+                    "REPLACE INTO marks VALUES (?, 0, ?, ?, 0, ?)", (mark.key, at, conversation.id, mark.expires_at)
+                )
         return balances
 
     def _release(self, settlement: Settlement) -> dict[str, Balance]:
-        row = self._sql("SELECT accounts, nanousd, tokens, period, total FROM holds WHERE key = ?", (settlement.hold,)).fetchone()
+        row = self._sql(
+            "SELECT accounts, nanousd, tokens, period, total FROM holds WHERE key = ?", (settlement.hold,)
+        ).fetchone()
         if row is None:
             return {}
         self._sql("DELETE FROM holds WHERE key = ?", (settlement.hold,))
@@ -209,7 +223,9 @@ class SqliteLedger(Ledger):
         if now < self._reap_from:
             return 0
         self._sql("DELETE FROM owners WHERE lease_until < ?", (now,))
-        orphans = self._sql("SELECT key, nanousd, tokens FROM holds WHERE owner NOT IN (SELECT key FROM owners)").fetchall()
+        orphans = self._sql(
+            "SELECT key, nanousd, tokens FROM holds WHERE owner NOT IN (SELECT key FROM owners)"
+        ).fetchall()
         for hold, nanousd, tokens in orphans:
             self._release(Settlement(hold, nanousd, tokens))
         return sum(nanousd for _, nanousd, _ in orphans)
@@ -217,11 +233,14 @@ class SqliteLedger(Ledger):
     def _sweep(self, table: str) -> bool:
         """Whether this stretch had expired rows, and more of the table is left."""
         start = self._swept_to[table]
-        row = self._sql(f"SELECT key FROM {table} WHERE key > ? ORDER BY key LIMIT 1 OFFSET {_SWEEP_ROWS}", (start,)).fetchone()
+        row = self._sql(
+            f"SELECT key FROM {table} WHERE key > ? ORDER BY key LIMIT 1 OFFSET {_SWEEP_ROWS}", (start,)
+        ).fetchone()
         end = row[0] if row else b""  # and a blob sorts after it
         self._swept_to[table] = end if row else -1
         deleted = self._sql(
-            f"DELETE FROM {table} WHERE key > ? AND key <= ? AND expires_at <= ? {_SWEPT[table]}", (start, end, self.now())
+            f"DELETE FROM {table} WHERE key > ? AND key <= ? AND expires_at <= ? {_SWEPT[table]}",
+            (start, end, self.now()),
         )
         return bool(row and deleted.rowcount)
 
@@ -230,7 +249,9 @@ class SqliteLedger(Ledger):
 
     def _count(self, tally: Tally) -> tuple[int, float]:
         now = self.now()
-        row = self._sql("SELECT count, expires_at FROM tallies WHERE key = ? AND expires_at > ?", (tally.key, now)).fetchone()
+        row = self._sql(
+            "SELECT count, expires_at FROM tallies WHERE key = ? AND expires_at > ?", (tally.key, now)
+        ).fetchone()
         count, expires_at = (row[0] + 1, row[1]) if row else (1, now + tally.seconds)
         self._sql("REPLACE INTO tallies VALUES (?, ?, ?)", (tally.key, count, expires_at))
         return count, expires_at
@@ -252,7 +273,8 @@ class SqliteLedger(Ledger):
 
     async def conversations(self, ids: Sequence[str]) -> list[Conversation]:
         rows = await self._file.read(
-            f"SELECT {_CONVERSATION} FROM conversations c WHERE key IN (SELECT value FROM json_each(?)) AND expires_at > ?",
+            f"SELECT {_CONVERSATION} FROM conversations c "
+            "WHERE key IN (SELECT value FROM json_each(?)) AND expires_at > ?",
             (json.dumps(list(ids)), self.now()),
         )
         return [Conversation(*row) for row in rows]
@@ -271,7 +293,9 @@ class SqliteLedger(Ledger):
         return await self._file.write(lambda: self._sql(sql, parameters).rowcount > 0)
 
     async def halt(self, conversation: str) -> bool:
-        return await self._change("UPDATE conversations SET halted = 1 WHERE key = ? AND expires_at > ?", conversation, self.now())
+        return await self._change(
+            "UPDATE conversations SET halted = 1 WHERE key = ? AND expires_at > ?", conversation, self.now()
+        )
 
     async def halted(self, conversations: Sequence[str]) -> set[str]:
         query = "SELECT key FROM conversations WHERE key IN (SELECT value FROM json_each(?)) AND halted"

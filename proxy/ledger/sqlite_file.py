@@ -56,9 +56,13 @@ def _is_locked(error: sqlite3.Error) -> bool:
 def _inspect(path: Path) -> None:
     """Read-only, so that a file we refuse is left as it was."""
     with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True, timeout=5)) as db:
-        application, version = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version"))
+        application, version = (
+            db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
+        )
         if application != APPLICATION_ID and db.execute("SELECT 1 FROM sqlite_master").fetchone():
-            raise LedgerUnusable(f"{path} is another program's database, not a loopfuse ledger; choose another --ledger")
+            raise LedgerUnusable(
+                f"{path} is another program's database, not a loopfuse ledger; choose another --ledger"
+            )
         if version > len(MIGRATIONS):
             raise LedgerUnusable(
                 f"{path} has ledger format {version}, from a newer loopfuse; this one reads up to {len(MIGRATIONS)}. "

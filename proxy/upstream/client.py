@@ -11,12 +11,19 @@ from proxy.upstream.failures import Billing, Failure, Kind
 from proxy.upstream.targets import Endpoint
 
 CONNECTION_ERRORS = (aiohttp.ClientError, OSError)
-_UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError, aiohttp.InvalidURL)
+_UNSENT = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.ClientHttpProxyError,
+    aiohttp.InvalidURL,
+)
 _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te", "trailer"}
     | {"transfer-encoding", "upgrade", "content-length", "content-encoding"}
 )
-_CREDENTIALS = frozenset({"authorization", "x-api-key", "api-key", "x-goog-api-key", "openai-organization", "openai-project"})
+_CREDENTIALS = frozenset(
+    {"authorization", "x-api-key", "api-key", "x-goog-api-key", "openai-organization", "openai-project"}
+)
 _NOT_SENT = _HOP_BY_HOP | {"host", "accept-encoding", "cookie", "expect", "x-conversation-id", "origin"}
 _SENT_ANYWHERE = frozenset({"accept", "content-type", "user-agent", "anthropic-version", "anthropic-beta"})
 _NOT_RETURNED = _HOP_BY_HOP | {"set-cookie", "date", "server", "alt-svc", "strict-transport-security", "location"}
@@ -25,7 +32,9 @@ _NOT_RETURNED = _HOP_BY_HOP | {"set-cookie", "date", "server", "alt-svc", "stric
 def new_session() -> aiohttp.ClientSession:
     # Idle connections close before the common five seconds of servers, or we would send calls into closing sockets.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
-    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=aiohttp.ClientTimeout())
+    return aiohttp.ClientSession(
+        connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=aiohttp.ClientTimeout()
+    )
 
 
 def request_headers(
@@ -37,9 +46,12 @@ def request_headers(
     for name, value in incoming:
         lower = name.lower()
         if lower in _CREDENTIALS:
-            if passes_key:
+            # Only the key that budgets go by: with two, a caller could be billed under one and capped under the other.
+            if passes_key and (lower.startswith("openai-") or value.split(None, 1)[-1:] == [callers_key]):
                 headers.add(name, value)
-        elif lower in _SENT_ANYWHERE or (own_upstream and lower not in _NOT_SENT and not lower.startswith(("x-loopfuse-", "sec-"))):
+        elif lower in _SENT_ANYWHERE or (
+            own_upstream and lower not in _NOT_SENT and not lower.startswith(("x-loopfuse-", "sec-"))
+        ):
             headers.add(name, value)
     if endpoint.key:
         if endpoint.dialect.key_header == "api-key":
@@ -71,13 +83,24 @@ def reply_headers(upstream: Mapping[str, str], secrets: Iterable[str]) -> CIMult
 
 
 async def send(
-    session: aiohttp.ClientSession, method: str, endpoint: Endpoint, url: str, headers: CIMultiDict[str], body: object,
+    session: aiohttp.ClientSession,
+    method: str,
+    endpoint: Endpoint,
+    url: str,
+    headers: CIMultiDict[str],
+    body: object,
     connect_timeout: float | None,
-) -> aiohttp.ClientResponse:  # fmt: skip
+) -> aiohttp.ClientResponse:
     return await session.request(
-        method, URL(url, encoded=True), data=body, headers=headers, allow_redirects=False, ssl=endpoint.tls,
-        proxy=endpoint.proxy, timeout=aiohttp.ClientTimeout(connect=connect_timeout),
-    )  # fmt: skip
+        method,
+        URL(url, encoded=True),
+        data=body,
+        headers=headers,
+        allow_redirects=False,
+        ssl=endpoint.tls,
+        proxy=endpoint.proxy,
+        timeout=aiohttp.ClientTimeout(connect=connect_timeout),
+    )
 
 
 async def read_body(response: aiohttp.ClientResponse, most: int = MAX_BODY_BYTES) -> bytes | None:
@@ -90,12 +113,20 @@ async def read_body(response: aiohttp.ClientResponse, most: int = MAX_BODY_BYTES
     return b"".join(parts)
 
 
+def finish(response: aiohttp.ClientResponse) -> None:
+    """Keeps the connection if the reply was read whole. Closing it in mid-reply tells the provider to stop."""
+    if response.content.at_eof():
+        response.release()
+    else:
+        response.close()
+
+
 def connection_failure(error: Exception, endpoint: Endpoint, billing: Billing) -> Failure:
     """The error's own text is left out, as it may hold a URL or a proxy's password."""
     name = type(error).__name__
     if isinstance(error, _UNSENT):
         fix = "ca_file" if isinstance(error, aiohttp.ClientSSLError) else "base_url"
-        message = f"loopfuse could not connect to the upstream '{endpoint.name}' ({name}). Check that it is up, and its {fix}."
+        message = f"loopfuse could not connect to the upstream '{endpoint.name}' ({name}). Check its {fix}."
         return Failure(Kind.CONNECT, 502, message)
     message = f"The connection to the upstream '{endpoint.name}' broke before its reply was complete ({name})."
     return Failure(Kind.BROKEN, 502, message, billing=billing)

@@ -44,16 +44,26 @@ class Failure(Exception):
         self.text = ""  # the whole error in lower case, to look for causes in
 
 
-_QUOTA = re.compile(r"insufficient_quota|credit_balance|(?:usage|spend)_limit_(?:exceeded|reached)|billing_error|per ?day")
+_QUOTA = re.compile(
+    r"insufficient_quota|credit_balance|(?:usage|spend)_limit_(?:exceeded|reached)|billing_error|per ?day"
+)
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|maximum context length|prompt is too long|exceeds? (?:the )?context"
     r"|exceeds the maximum number of tokens|too large for model"
 )
 _LIMIT_FIELD = re.compile(r"max_(?:completion_|output_|new_)?tokens|maxoutputtokens|in the completion")
-_WRONG_FIELD = re.compile(r"unsupported.parameter|not supported|extra_forbidden|unknown (?:field|name|param)|unrecognized")
+_WRONG_FIELD = re.compile(
+    r"unsupported.parameter|not supported|extra_forbidden|unknown (?:field|name|param)|unrecognized"
+)
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,12})?) ?(ms|h|m|s)")
 _TRY_AGAIN = re.compile(r"(?:try again|retry) (?:in|after) ((?:\d{1,9}(?:\.\d{1,12})? ?(?:ms|h|m|s)){1,4})")
-_STATUS_BY_TYPE = {"rate_limit": 429, "overloaded": 529, "invalid_request": 400, "invalid_prompt": 400, "authentication": 401}
+_STATUS_BY_TYPE = {
+    "rate_limit": 429,
+    "overloaded": 529,
+    "invalid_request": 400,
+    "invalid_prompt": 400,
+    "authentication": 401,
+}
 _LONGEST_WAIT = 30 * 86400
 
 
@@ -62,7 +72,9 @@ def from_response(status: int, raw: bytes, headers: Mapping[str, str], now: floa
     body = as_dict(parsed[0] if type(parsed) is list and parsed else parsed)
     error = body.get("error", body)
     if 300 <= status < 400:
-        return Failure(Kind.REFUSED, 502, "The upstream answered with a redirect, which is never followed. Check its base_url.")
+        return Failure(
+            Kind.REFUSED, 502, "The upstream answered with a redirect, which is never followed. Check its base_url."
+        )
     failure = _classify(status, as_dict(error) or {"message": error or ""}, headers, now)
     if body:
         failure.body = raw
@@ -156,7 +168,8 @@ def pause_after_success(headers: Mapping[str, str]) -> float | None:
 def blames_output_limit(failure: Failure) -> bool:
     if failure.kind == Kind.TOO_BIG:
         return True
-    return failure.status in (400, 422) and (failure.kind == Kind.OVERFLOW or bool(_LIMIT_FIELD.search(failure.text)))
+    counts_output = failure.kind == Kind.OVERFLOW and "requested" in failure.text
+    return failure.status in (400, 422) and (counts_output or bool(_LIMIT_FIELD.search(failure.text)))
 
 
 def blames_limit_field(failure: Failure) -> bool:

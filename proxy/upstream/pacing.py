@@ -157,7 +157,9 @@ class BackoffGate(Gate):
         before = self._rate_at(now) if now - self._resumed_at < self.CALM_SECONDS else None
         rate = accepted / seconds
         self._unsure = before is None and accepted < self._ENOUGH_TO_JUDGE
-        self._rate = max(2 if self._unsure else 0.05, rate if before is None else min(0.95 * before, max(rate, 0.8 * before)))
+        self._rate = max(
+            2 if self._unsure else 0.05, rate if before is None else min(0.95 * before, max(rate, 0.8 * before))
+        )
         self._window, self._resumed_at = None, now
 
     def _rate_at(self, now: float) -> float | None:

@@ -107,7 +107,9 @@ def _endpoint(name: str, upstream: Upstream, environment: Mapping[str, str], fol
 
 def _proxy_for(url: str, environment: Mapping[str, str]) -> str | None:
     """Resolved once here, as aiohttp's own `trust_env` would look again, in a thread, for every call."""
-    proxies = {name[:-6].lower(): value for name, value in sorted(environment.items()) if name.lower().endswith("_proxy")}
+    proxies = {
+        name[:-6].lower(): value for name, value in sorted(environment.items()) if name.lower().endswith("_proxy")
+    }
     parts = urlsplit(url)
     bypassed = urllib.request.proxy_bypass_environment(parts.netloc, proxies)  # type: ignore[attr-defined]
     return None if bypassed else proxies.get(parts.scheme) or None
@@ -156,4 +158,6 @@ class Targets:
         stated = settings.price or (None if listing else endpoint.price)
         price = stated or (None if listing else self._policy.unknown_models.price)
         label = alias if listed else listing.name if listing else None
-        return Target(alias, name, label, endpoint, settings, listing, _flat(price) if price else None, price is not stated)
+        return Target(
+            alias, name, label, endpoint, settings, listing, _flat(price) if price else None, price is not stated
+        )

@@ -1,0 +1,133 @@
+"""Growing conversations, sent over bare sockets so that the load costs less than what it measures."""
+
+import asyncio
+import inspect
+import json
+import os
+import random
+import time
+from dataclasses import dataclass
+
+from bench.contenders import Contender
+
+_SOURCE = inspect.getsource(asyncio.base_events).replace("#", "")  # real code, as a coding agent's tools return
+_TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "read",
+            "parameters": {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]},
+        },
+    }
+]
+
+
+@dataclass(frozen=True)
+class Size:
+    """Conversations grow from nothing to twice the mean, then start anew."""
+
+    name: str
+    steps: int
+    result_chars: int
+
+
+SMALL, AGENT, HUGE = Size("1 KB", 6, 40), Size("100 KB", 60, 3050), Size("1 MB", 600, 3050)
+
+
+def nonce() -> str:
+    return os.urandom(8).hex()
+
+
+class Conversation:
+    def __init__(self, size: Size, model: str, step: int = 0) -> None:
+        self.size, self.model = size, model
+        self.begin()
+        for _ in range(step):
+            self.add(
+                {
+                    "id": f"call_{nonce()}",
+                    "type": "function",
+                    "function": {"name": "read", "arguments": f'{{"path": "{nonce()}"}}'},
+                }
+            )
+
+    def begin(self) -> None:
+        self.step, self.nonce = 0, nonce()
+        opening = [{"role": "system", "content": "You fix bugs."}, {"role": "user", "content": f"Fix #{self.nonce}#"}]
+        self.start = bytearray(
+            json.dumps({"model": self.model, "messages": opening}, separators=(",", ":"))[:-2].encode()
+        )
+
+    def add(self, call: dict[str, object]) -> None:
+        self.step, self.nonce, at = self.step + 1, nonce(), random.randrange(len(_SOURCE) - 4000)
+        result = {
+            "role": "tool",
+            "tool_call_id": call["id"],
+            "content": f"{_SOURCE[at : at + self.size.result_chars]} #{self.nonce}#",
+        }
+        turns = [{"role": "assistant", "content": None, "tool_calls": [call]}, result]
+        self.start += b"," + json.dumps(turns, separators=(",", ":"))[1:-1].encode()
+
+    def body(self, more: bytes = b"") -> bytes:
+        return b'%s],"tools":%s%s}' % (self.start, _TOOLS_JSON, more)
+
+    def take(self, reply: bytes) -> None:
+        call = json.loads(reply)["choices"][0]["message"]["tool_calls"][0]
+        if json.loads(call["function"]["arguments"])["path"] != self.nonce:
+            raise ValueError("this is the reply to another request")
+        self.begin() if self.step == self.size.steps else self.add(
+            {key: call[key] for key in ("id", "type", "function")}
+        )
+
+
+_TOOLS_JSON = json.dumps(_TOOLS, separators=(",", ":")).encode()
+
+
+class Connection:
+    def __init__(self, to: Contender, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.to, self.reader, self.writer = to, reader, writer
+        self.longest_gap = 0.0
+
+    @classmethod
+    async def open(cls, to: Contender) -> "Connection":
+        return cls(to, *await asyncio.open_connection("127.0.0.1", to.port))
+
+    def send(self, body: bytes, key: str = "sk-bench", cut: int | None = None) -> None:
+        head = f"POST {self.to.path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
+        head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+        self.writer.write((head.encode() + body)[:cut])
+
+    async def receive(self) -> tuple[int, bytes]:
+        head = (await self.reader.readuntil(b"\r\n\r\n")).lower()
+        if b"content-length:" in head:
+            return int(head[9:12]), await self.reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
+        parts, last = [], time.monotonic()
+        while size := int(await self.reader.readline(), 16):
+            parts.append((await self.reader.readexactly(size + 2))[:-2])
+            self.longest_gap, last = max(self.longest_gap, time.monotonic() - last), time.monotonic()
+        await self.reader.readline()
+        return int(head[9:12]), b"".join(parts)
+
+    async def post(self, body: bytes) -> bytes:
+        self.send(body)
+        status, reply = await self.receive()
+        if status != 200:
+            raise ValueError(f"{self.to.name} answered {status}: {reply[:300]!r}")
+        return reply
+
+
+def stream_body(model: str, tag: str, chunks: int, seconds: float) -> bytes:
+    return json.dumps(
+        {"model": model, "stream": True, "messages": [{"role": "user", "content": f"#{tag} {chunks} {seconds}#"}]}
+    ).encode()
+
+
+async def stream(to: Contender, chunks: int, seconds: float, delay: float = 0) -> float:
+    """Gives the longest gap between two chunks."""
+    await asyncio.sleep(delay)
+    connection, tag = await Connection.open(to), nonce()
+    reply = await connection.post(stream_body(to.model, tag, chunks, seconds))
+    connection.writer.close()
+    if reply.count(b'"w') != chunks - 1 or tag[-12:].encode() not in reply or b"[DONE]" not in reply:
+        raise ValueError(f"{to.name} sent an incomplete stream")
+    return connection.longest_gap

@@ -1,0 +1,14 @@
+# Both replicas reload this file when it changes.
+version: 1
+
+upstreams:
+  openai:
+    api_key_env: OPENAI_API_KEY
+
+budgets:
+  - {name: daily, scope: agent, window: day, max_usd: 100}
+  - {name: monthly, scope: all, window: month, max_usd: 2000}
+
+agents:
+  my-agent:
+    key_env: AGENT_KEY

@@ -1,0 +1,34 @@
+"""The `loopfuse` command. Each command's module is imported only when it runs, which keeps start-up short."""
+
+from importlib import import_module
+from pathlib import Path
+
+import click
+from dotenv import load_dotenv
+
+from proxy.cli import options
+
+_COMMANDS = {
+    "demo": "demo", "serve": "serve", "run": "run", "init": "policies", "check": "policies", "schema": "policies",
+    "key": "policies", "ps": "operate", "show": "operate", "stop": "operate", "resume": "operate", "report": "report",
+    "replay": "replay",
+}  # fmt: skip
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        module = _COMMANDS.get(cmd_name)
+        return getattr(import_module(f"proxy.cli.{module}"), cmd_name) if module else None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="loopfuse", prog_name="loopfuse")
+def main() -> None:
+    """A guarding proxy for LLM agents: hard cost caps, loop detection, backoff and downgrade."""
+    try:
+        load_dotenv(Path(options.DOTENV), encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError):
+        raise click.ClickException(f"can't read {options.DOTENV}; it must be a readable UTF-8 file") from None

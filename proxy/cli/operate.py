@@ -1,0 +1,157 @@
+"""`ps`, `show`, `stop` and `resume`."""
+
+from decimal import Decimal
+from typing import Any
+from urllib.parse import quote
+
+import click
+
+from proxy.cli import options
+from proxy.cli.remote import NotFound, Remote, money, print_json, print_table, printable, remote_command
+
+ACTIVE_SECONDS = 600
+
+
+def _status(conversation: Any) -> str:
+    is_looping = conversation["looping"] and conversation["status"] == "running"
+    return str(conversation["code"] or ("looping" if is_looping else conversation["status"]))
+
+
+@remote_command
+@click.option("--all", "-a", "everything", is_flag=True, help="Also those idle for over ten minutes.")
+@click.option("--agent", help="Only this agent's.")
+@click.option("--status", type=click.Choice(["running", "finished", "stopped"]))
+@click.option("--sort", type=click.Choice(["burn", "recent", "spend"]), help="Default: burn; with --all, recent.")
+@click.option("--limit", default=50, type=click.IntRange(1, 500), show_default=True)
+@click.option("--offset", default=0, type=click.IntRange(0))
+def ps(
+    remote: Remote,
+    as_json: bool,
+    everything: bool,
+    agent: str | None,
+    status: str | None,
+    sort: str | None,
+    limit: int,
+    offset: int,
+) -> None:
+    """List conversations, the fastest spender first."""
+    answer = remote.ask(
+        "GET",
+        "conversations",
+        sort=sort or ("recent" if everything else "burn"),
+        agent=agent,
+        status=status,
+        active_within=None if everything else ACTIVE_SECONDS,
+        limit=limit,
+        offset=offset,
+    )
+    if as_json:
+        print_json(answer)
+    elif not answer["conversations"]:
+        click.echo(
+            "No conversations." if everything else "No conversations in the last ten minutes; --all shows older ones."
+        )
+    else:
+        rows = [
+            (
+                c["id"],
+                c["agent"],
+                c["model"],
+                _status(c),
+                c["steps"],
+                money(c["spent_usd"]),
+                money(c["burn_usd_per_minute"]),
+                f"{c['idle_seconds']}s",
+                c["label"],
+            )
+            for c in answer["conversations"]
+        ]
+        print_table(("ID", "AGENT", "MODEL", "STATUS", ">STEPS", ">SPENT", ">A MINUTE", ">IDLE", "NAME"), rows)
+        if answer["next_offset"]:
+            click.echo(f"There are more: add --offset {answer['next_offset']}")
+
+
+def _about(remote: Remote, method: str, id: str, action: str = "", body: object = None) -> Any:
+    """Also takes the start of an id, or the caller's own name, of a recent conversation."""
+    try:
+        return remote.ask(method, f"conversations/{quote(id, safe='')}{action}", body)
+    except NotFound:
+        recent = remote.ask("GET", "conversations", limit=500)["conversations"]
+        matches = [c["id"] for c in recent if c["label"] == id or (len(id) >= 4 and c["id"].startswith(id))]
+        if len(matches) > 1:
+            raise click.ClickException(f"that could be any of {', '.join(matches[:10])}") from None
+        if not matches:
+            raise click.ClickException("there is no such conversation; `loopfuse ps --all` lists them") from None
+        return remote.ask(method, f"conversations/{matches[0]}{action}", body)
+
+
+@remote_command
+@click.argument("id")
+def show(remote: Remote, as_json: bool, id: str) -> None:
+    """Show one conversation, call by call."""
+    c = _about(remote, "GET", id)
+    if as_json:
+        print_json(c)
+        return
+    used = f"{c['steps']} steps, {c['tokens']:,} tokens, {money(c['spent_usd'])}"
+    used += "" if c["max_usd"] is None else f" of {money(c['max_usd'])}"
+    click.echo(printable(f"{c['id']} ({c['agent']}): {_status(c)}, {used}"))
+    if c["reason"] or c["looping"]:
+        click.echo(c["reason"] or f"Flagged as looping: it {c['looping']}.")
+    rows = [
+        (
+            call["step"],
+            call["answered_by"],
+            ", ".join(call["tools"]),
+            call["input_tokens"],
+            call["output_tokens"],
+            "~" * call["estimated"] + money(call["cost_usd"]),
+            f"{call['seconds']:.2f}s",
+            " ".join(filter(None, [call["code"], "repeats" * call["repeating"], *call["actions"], *call["findings"]])),
+        )
+        for call in c["calls"]
+    ]
+    print_table((">STEP", "MODEL", "TOOL", ">IN", ">OUT", ">COST", ">TIME", "GUARDS"), rows)
+
+
+def _one_of(id: str | None, agent: str | None) -> None:
+    if bool(id) == bool(agent):
+        raise click.UsageError("give a conversation's ID, or --agent NAME")
+
+
+@remote_command
+@click.argument("id", required=False)
+@click.option("--agent", help="Pause this whole agent instead.")
+def stop(remote: Remote, as_json: bool, id: str | None, agent: str | None) -> None:
+    """Stop a conversation, and end its calls in flight."""
+    _one_of(id, agent)
+    answer = (
+        _about(remote, "POST", id, "/stop") if id else remote.ask("POST", f"agents/{quote(agent or '', safe='')}/pause")
+    )
+    if as_json:
+        print_json(answer)
+    else:
+        click.echo(f"Stopped {answer['id']}, at {money(answer['spent_usd'])}." if id else f"Paused {agent}.")
+
+
+@remote_command
+@click.argument("id", required=False)
+@click.option("--agent", help="Resume this paused agent instead.")
+@click.option("--add-usd", callback=options.as_usd, metavar="N", help="Raise the conversation's cap by this much.")
+def resume(remote: Remote, as_json: bool, id: str | None, agent: str | None, add_usd: Decimal | None) -> None:
+    """Let a stopped conversation go on."""
+    _one_of(id, agent)
+    if agent and add_usd is not None:
+        raise click.UsageError("--add-usd is for a conversation; an agent's budgets are in the policy")
+    if id:
+        answer = _about(remote, "POST", id, "/resume", {"add_usd": str(add_usd)} if add_usd else {})
+    else:
+        answer = remote.ask("POST", f"agents/{quote(agent or '', safe='')}/resume")
+    if as_json:
+        print_json(answer)
+    elif id and answer["max_usd"] is not None:
+        click.echo(
+            f"Resumed {answer['id']}, with {money(max(0, answer['max_usd'] - answer['spent_usd']))} of its cap left."
+        )
+    else:
+        click.echo(f"Resumed {answer.get('id', agent)}.")

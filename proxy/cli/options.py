@@ -1,0 +1,74 @@
+"""Options and errors that several commands share."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from proxy.policy.schema import TokenPrice
+
+DOTENV = ".env"
+OWN_ENVIRONMENT = dict(os.environ)  # before .env is added, so that a reload can read that file again
+
+
+def _parsed_by(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, str | None], Any]:
+    def callback(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
+        try:
+            return None if value is None else parse(value)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+def _price(text: str) -> "TokenPrice":
+    from proxy.policy.schema import TokenPrice
+
+    parts = text.split(",")
+    if len(parts) != 2:
+        raise ValueError("write US dollars a million tokens as IN,OUT, such as 0.5,1.5 or 0,0")
+    return TokenPrice(input=_usd(parts[0]), output=_usd(parts[1]))
+
+
+def _usd(text: str) -> Any:
+    from proxy.policy.values import parse_usd
+
+    return parse_usd(text)
+
+
+def _url(text: str) -> str:
+    from proxy.policy.values import parse_base_url
+
+    return parse_base_url(text)
+
+
+def flag(name: str, **settings: Any) -> Callable[[Any], Any]:
+    return click.option(f"--{name}", envvar=f"LOOPFUSE_{name.upper().replace('-', '_')}", show_envvar=True, **settings)
+
+
+as_usd = _parsed_by(_usd)
+as_url = _parsed_by(_url)
+policy = flag("policy", type=click.Path(path_type=Path), metavar="FILE", help="The policy. Default: the built-in one.")
+upstream = flag("upstream", callback=as_url, metavar="URL", help="The provider's base URL. Default: OpenAI.")
+price = flag("price", callback=_parsed_by(_price), metavar="IN,OUT", help="USD a million tokens, for unknown models.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Mistakes that the user can mend get a message, not a traceback."""
+    from proxy.ledger.contract import LedgerUnusable
+    from proxy.policy.document import PolicyError
+
+    try:
+        yield
+    except (PolicyError, LedgerUnusable) as error:
+        raise click.ClickException(str(error)) from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise click.ClickException(f"{error.filename}: {error.strerror}" if error.filename else str(error)) from None

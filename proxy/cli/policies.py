@@ -1,0 +1,105 @@
+"""Commands about policies and keys."""
+
+import asyncio
+import json
+import secrets
+import time
+from pathlib import Path
+
+import aiohttp
+import click
+
+from proxy.cli import options, summary
+from proxy.policy.json_schema import json_schema
+from proxy.policy.load import PRESETS, load_policy, preset_names
+from proxy.server.settings import Source, key_digest
+from proxy.upstream import client
+from proxy.upstream.targets import Endpoint
+
+PROBE_SECONDS = 15
+
+
+@click.command()
+@click.argument("preset", default="default", type=click.Choice(preset_names()))
+@click.option("--output", "-o", default="loopfuse.yaml", show_default=True, help="The file to write; - for stdout.")
+def init(preset: str, output: str) -> None:
+    """Write a policy to start from."""
+    text = (PRESETS / f"{preset}.yaml").read_text(encoding="utf-8")
+    if output == "-":
+        click.echo(text, nl=False)
+        return
+    if Path(output).exists():
+        raise click.ClickException(f"{output} exists already; choose another name with --output")
+    with options.explained():
+        Path(output).write_text(text, encoding="utf-8")
+    click.echo(f"Wrote {output}. Edit it, then run: loopfuse serve --policy {output}")
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--probe", is_flag=True, help="Also ask each upstream for its models, to try its key and latency.")
+def check(file: Path, probe: bool) -> None:
+    """Validate a policy. Exits with 0 or 1."""
+    with options.explained():
+        policy = load_policy(file)
+        click.echo(f"{file} is valid.\n{summary.aligned(summary.limits_lines(policy))}")
+        if probe:
+            settings = Source(file, environment=options.OWN_ENVIRONMENT, dotenv=Path(options.DOTENV)).settings(policy)
+            if not asyncio.run(_probe_all(list(settings.targets.endpoints.values()))):
+                raise SystemExit(1)
+
+
+async def _probe_all(endpoints: list[Endpoint]) -> bool:
+    async with client.new_session() as session:
+        results = await asyncio.gather(*(_probe(session, endpoint) for endpoint in endpoints))
+    click.echo(
+        summary.aligned([("upstream", f"{e.name}: {text}") for e, (_, text) in zip(endpoints, results, strict=True)])
+    )
+    return all(works for works, _ in results)
+
+
+async def _probe(session: aiohttp.ClientSession, endpoint: Endpoint) -> tuple[bool, str]:
+    api = "messages" if endpoint.dialect.catalog == "anthropic" else "chat"
+    version = [("anthropic-version", "2023-06-01")] * (api == "messages")
+    headers = client.request_headers(version, endpoint, own_upstream=True, callers_key=None, api=api)
+    path = "/key" if endpoint.dialect.catalog == "openrouter" else "/models"  # whose list of models is public
+    start = time.monotonic()
+    try:
+        async with asyncio.timeout(PROBE_SECONDS):
+            response = await client.send(session, "GET", endpoint, endpoint.url(path), headers, None, PROBE_SECONDS)
+            response.close()
+    except client.CONNECTION_ERRORS as error:
+        return False, f"no answer ({type(error).__name__}); check its base_url"
+    took = f"{(time.monotonic() - start) * 1000:.0f} ms"
+    if response.status in (401, 403):
+        return (
+            (False, f"refused the key in {endpoint.key_env} ({took})")
+            if endpoint.key
+            else (True, f"reachable, and wants callers' keys ({took})")
+        )
+    return (
+        (True, f"ok ({took})") if response.status < 300 else (False, f"answered with status {response.status} ({took})")
+    )
+
+
+@click.command()
+def schema() -> None:
+    """Print the policy's JSON Schema, for editors."""
+    click.echo(json.dumps(json_schema(), indent=2))
+
+
+@click.group()
+def key() -> None:
+    """Agent keys."""
+
+
+@key.command()
+@options.as_json
+def new(as_json: bool) -> None:
+    """Make a key for an agent."""
+    made = f"lf-{secrets.token_urlsafe(32)}"
+    if as_json:
+        click.echo(json.dumps({"key": made, "key_sha256": key_digest(made)}))
+    else:
+        click.echo(f"Give this to the agent as its API key. It is not stored anywhere:\n\n  {made}\n")
+        click.echo(f"Put this in the policy:\n\nagents:\n  my-agent:\n    key_sha256: {key_digest(made)}")

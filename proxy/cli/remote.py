@@ -1,0 +1,103 @@
+"""Reaching a running proxy's admin API, and printing what it says."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from functools import wraps
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+import httpx
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from proxy.cli import options
+from proxy.dashboard import token
+from proxy.pricing.money import NANO, dollars
+
+DEFAULT_URL = "http://127.0.0.1:8787"
+
+
+class Remote:
+    def __init__(self, url: str | None, ledger: str | None) -> None:
+        last, port = token.last_served(), os.environ.get("LOOPFUSE_PORT")
+        self.url = (url or (port and f"http://127.0.0.1:{port}") or last.get("url") or DEFAULT_URL).removesuffix("/v1")
+        self._is_local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")
+        self._token = os.environ.get(token.VARIABLE, "").strip()
+        if not self._token:
+            is_last = urlsplit(last.get("url", "")).port == urlsplit(self.url).port
+            path = Path(last["token_file"]) if last and is_last and not ledger else token.token_file(ledger)
+            # This machine's token is not sent to another one.
+            if not (self._is_local or self.url == last.get("url")) or not path.is_file():
+                raise click.ClickException(
+                    f"no admin token for {self.url}: start `loopfuse serve`, or set {token.VARIABLE}"
+                )
+            with options.explained():
+                self._token = path.read_text().strip()
+
+    def ask(self, method: str, path: str, body: object = None, **query: str | int | None) -> Any:
+        given = {name: value for name, value in query.items() if value is not None}
+        try:
+            response = httpx.request(
+                method, f"{self.url}/admin/{path}", params=given, json=body, timeout=30, trust_env=not self._is_local,
+                headers={"Authorization": f"Bearer {self._token}"},
+            )  # fmt: skip
+            answer = response.json()
+        except (httpx.HTTPError, ValueError):
+            raise click.ClickException(
+                f"no loopfuse answers at {self.url}; start `loopfuse serve`, or give --url"
+            ) from None
+        if response.status_code == 401:
+            raise click.ClickException(
+                f"the proxy at {self.url} has another admin token; set {token.VARIABLE}, or give its --ledger"
+            )
+        if response.is_error:
+            raise (
+                NotFound(answer["error"]["message"])
+                if response.status_code == 404
+                else click.ClickException(answer["error"]["message"])
+            )
+        return answer
+
+
+class NotFound(click.ClickException):
+    pass
+
+
+def remote_command(function: Callable[..., None]) -> click.Command:
+    @wraps(function)
+    def with_remote(url: str | None, ledger: str | None, **arguments: Any) -> None:
+        function(Remote(url, ledger), **arguments)
+
+    url = options.flag("url", callback=options.as_url, help="The proxy. Default: the last one started here.")
+    ledger = options.flag("ledger", metavar="PATH", help="The proxy's ledger, beside which its admin token lies.")
+    return click.command()(url(ledger(options.as_json(with_remote))))
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def money(usd: float) -> str:
+    return dollars(round(usd * NANO))
+
+
+def printable(text: object) -> str:
+    """Agents choose names, and a terminal would obey the control characters in them."""
+    return "".join(character if character.isprintable() else " " for character in str(text))
+
+
+def print_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """A column whose title starts with `>` is aligned right."""
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column.lstrip(">"), justify="right" if column.startswith(">") else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 500
+    console.print(table)

@@ -1,0 +1,78 @@
+"""`loopfuse replay`."""
+
+import json
+import time
+from collections import Counter
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.progress import Progress
+
+from proxy.cli import options
+from proxy.cli.remote import print_table
+from proxy.policy.schema import Policy
+from proxy.pricing.money import dollars
+from proxy.replay.player import Player, Result
+from proxy.replay.recordings import read_recordings
+from proxy.server.settings import Settings, Source
+
+_SHOWN = 40
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@options.policy
+@options.as_json
+def replay(file: Path, policy: Path | None, as_json: bool) -> None:
+    """Tell what a policy would have done to recorded runs."""
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    with options.explained(), file.open("rb") as stream:
+        source = Source(policy)
+        player = Player(_offline(source.policy(source.read())), time.time())
+        results = []
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+            task = progress.add_task("Replaying", total=file.stat().st_size or None)
+            for recording in read_recordings(stream, lambda problem: console.print(f"{file}: skipped {problem}")):
+                if result := player.play(recording):
+                    results.append(result)
+                progress.update(task, completed=stream.tell() if stream.seekable() else 0)
+    results += player.captured.values()
+    if not results:
+        raise click.ClickException(
+            f"{file} holds no runs; each line should be a JSON object with messages, or a captured call"
+        )
+    if as_json:
+        for result in results:
+            click.echo(json.dumps({"id": result.id, "stopped_at": result.stopped_at, "code": result.code}))
+    else:
+        _summarise(results)
+
+
+def _offline(policy: Policy) -> Settings:
+    """Nothing is sent, so the policy's keys and certificates need not be at hand."""
+    upstreams = {
+        name: u.model_copy(update={"api_key_env": None, "ca_file": None}) for name, u in policy.upstreams.items()
+    }
+    agents = {name: agent.model_copy(update={"key_env": None}) for name, agent in policy.agents.items()}
+    return Settings(policy.model_copy(update={"upstreams": upstreams, "agents": agents, "alerts": ()}), {}, Path())
+
+
+def _summarise(results: list[Result]) -> None:
+    stopped = sorted((result for result in results if result.code), key=lambda r: r.guarded_nanousd - r.nanousd)
+    if stopped:
+        rows = [
+            (r.id, f"{r.stopped_at} of {r.requests}", r.code, r.why, dollars(r.nanousd - r.guarded_nanousd))
+            for r in stopped[:_SHOWN]
+        ]
+        print_table(("RUN", ">STOPPED AFTER", "CODE", "WHY", ">SAVED"), rows)
+        click.echo(f"… and {len(stopped) - _SHOWN} more; --json lists every run.\n" if len(stopped) > _SHOWN else "")
+    codes = ", ".join(f"{count} {code}" for code, count in Counter(result.code for result in stopped).most_common())
+    nudged = sum(bool(result.nudges) and not result.code for result in results)
+    cost, guarded = sum(result.nanousd for result in results), sum(result.guarded_nanousd for result in results)
+    saved = 1 - guarded / cost if cost else 0
+    click.echo(
+        f"{len(results):,} runs: {len(stopped):,} stopped{f' ({codes})' if codes else ''}, {nudged:,} only nudged."
+    )
+    click.echo(f"Cost {dollars(cost)} as recorded, {dollars(guarded)} under this policy: {saved:.0%} saved.")
+    click.echo("Runs without usage count four bytes a token, and unknown models cost unknown_models.price.")

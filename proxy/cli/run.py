@@ -1,0 +1,156 @@
+"""`loopfuse run`: one command behind a private proxy."""
+
+import asyncio
+import os
+import secrets
+import signal
+import sys
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+
+from proxy.cli import options
+from proxy.clock import Clock
+from proxy.dashboard.report import build_report
+from proxy.ledger.sqlite import SqliteLedger
+from proxy.observe.decision import Decision
+from proxy.observe.log import Log
+from proxy.policy.document import PolicyError
+from proxy.policy.schema import Budget, Policy, TokenPrice, Upstream
+from proxy.policy.values import parse_base_url
+from proxy.pricing.money import NANO, dollars, nanousd
+from proxy.server.runtime import Runtime
+from proxy.server.serving import serving
+from proxy.server.settings import Settings, Source
+from proxy.upstream.dialects import DIALECTS
+
+_PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@options.flag(
+    "max-usd",
+    callback=options.as_usd,
+    metavar="N",
+    help="The cap on everything it does. Default: conversation.max_usd.",
+)
+@options.policy
+@options.upstream
+@options.price
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(
+    max_usd: Decimal | None,
+    policy: Path | None,
+    upstream: str | None,
+    price: TokenPrice | None,
+    command: tuple[str, ...],
+) -> None:
+    """Run COMMAND behind a private proxy, and print its receipt."""
+    source = Source(policy, upstream, price, environment=options.OWN_ENVIRONMENT, dotenv=Path(options.DOTENV))
+    with options.explained(), TemporaryDirectory(prefix="loopfuse-") as folder:
+        content = source.read()
+        loaded = source.policy(content)
+        if not upstream and not Source(policy).policy(content).upstreams:
+            loaded = loaded.model_copy(update={"upstreams": _earlier_upstreams(price)})
+        cap = loaded.conversation.max_usd if max_usd is None else max_usd
+        settings = source.settings(_capped(loaded, cap, is_built_in=policy is None))
+        raise SystemExit(asyncio.run(_run(settings, Path(folder), command, cap)))
+
+
+def _earlier_upstreams(price: TokenPrice | None) -> dict[str, Upstream]:
+    def earlier(*names: str) -> str | None:
+        name = next((name for name in names if os.environ.get(name)), None)
+        try:
+            return parse_base_url(os.environ[name]) if name else None
+        except ValueError as error:
+            raise PolicyError(f"{name}: {error}") from None
+
+    openai, anthropic = earlier("OPENAI_BASE_URL", "OPENAI_API_BASE"), earlier("ANTHROPIC_BASE_URL")
+    return {
+        "openai": Upstream(base_url=openai or DIALECTS["openai"].base_url, apis=("chat", "responses"), price=price),
+        "anthropic": Upstream(
+            base_url=anthropic and anthropic.removesuffix("/v1") + "/v1", apis=("messages",), price=price
+        ),
+    }
+
+
+def _capped(policy: Policy, cap: Decimal | None, *, is_built_in: bool) -> Policy:
+    whole = Budget(name="run", scope="all", window="total", max_usd=cap)
+    if is_built_in:  # whose own caps must not undercut the one asked for
+        return policy.model_copy(
+            update={"budgets": (whole,), "conversation": policy.conversation.model_copy(update={"max_usd": None})}
+        )
+    return policy.model_copy(
+        update={"budgets": (whole, *(budget for budget in policy.budgets if budget.name != "run"))}
+    )
+
+
+class _Notes(Log):
+    """The terminal is the command's, so calls are only noted for the receipt."""
+
+    def __init__(self) -> None:
+        super().__init__(sys.stderr.buffer, readable=sys.stderr.isatty())
+        self.notes: dict[str, None] = {}
+
+    def call(self, decision: Decision) -> None:
+        if decision.outcome == "stopped" or decision.code == "request_too_costly":
+            self.notes[f"stopped: {decision.code} ({decision.limit.replace('budgets.run.max_usd', '--max-usd')})"] = (
+                None
+            )
+        if decision.price_guessed:
+            self.notes["a model's price was unknown and guessed; give --price IN,OUT"] = None
+        if decision.estimated:
+            self.notes["some calls reported no usage, so their cost is an estimate"] = None
+
+
+async def _run(settings: Settings, folder: Path, command: tuple[str, ...], cap: Decimal | None) -> int:
+    clock, notes = Clock(), _Notes()
+    ledger = SqliteLedger(folder / "ledger.db", clock)
+    runtime = Runtime(settings, ledger, clock, notes, secrets.token_urlsafe(24))
+    async with serving(runtime, "127.0.0.1", 0) as url:
+        status = await _supervise(command, _environment(url))
+        await runtime.drain(2)
+        await runtime.history.flush(ledger)
+        total = (await build_report(ledger, "day", 400))["total"]
+    spent = dollars(round(total["cost_usd"] * NANO)) + ("" if cap is None else f" of {dollars(nanousd(cap))}")
+    receipt = (
+        f"spent {spent} in {total['calls']} calls ({total['input_tokens']:,} tokens in, {total['output_tokens']:,} out)"
+    )
+    if not total["calls"]:
+        receipt = "saw no calls; a command that sets its own base URL goes round the proxy"
+    click.echo("\n".join(f"loopfuse: {line}" for line in (receipt, *notes.notes)), err=True)
+    return status
+
+
+def _environment(url: str) -> dict[str, str]:
+    own = options.OWN_ENVIRONMENT
+    added = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_BASE": f"{url}/v1", "ANTHROPIC_BASE_URL": url}
+    if any(name.lower() in ("http_proxy", "all_proxy") for name in own):
+        added |= {
+            name: ",".join(filter(None, (own.get(name) or own.get(name.swapcase()), "127.0.0.1")))
+            for name in ("NO_PROXY", "no_proxy")
+        }
+    return own | added
+
+
+async def _supervise(command: tuple[str, ...], environment: dict[str, str]) -> int:
+    try:
+        process = await asyncio.create_subprocess_exec(*command, env=environment)
+    except OSError as error:
+        click.echo(f"loopfuse: can't run {command[0]}: {error.strerror}", err=True)
+        raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None
+
+    def pass_on(number: int) -> None:
+        with suppress(OSError):
+            if number in (signal.SIGINT, signal.SIGQUIT) and os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp():
+                return  # the terminal has sent it to the command too
+        with suppress(ProcessLookupError):
+            process.send_signal(number)
+
+    for number in _PASSED_ON:
+        asyncio.get_running_loop().add_signal_handler(number, pass_on, number)
+    status = await process.wait()
+    return status if status >= 0 else 128 - status

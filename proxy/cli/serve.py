@@ -1,0 +1,97 @@
+"""`loopfuse serve`."""
+
+import asyncio
+import gc
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+import click
+
+from proxy.cli import options, summary
+from proxy.clock import Clock
+from proxy.dashboard import token
+from proxy.ledger.open import ledger_path, open_ledger
+from proxy.observe.log import Log
+from proxy.policy.schema import TokenPrice
+from proxy.pricing.catalog import find_listing
+from proxy.server.reload import Reloader
+from proxy.server.runtime import Runtime
+from proxy.server.serving import serving
+from proxy.server.settings import Source
+
+
+@click.command()
+@options.policy
+@options.upstream
+@options.flag("host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@options.flag("port", default=8787, type=click.IntRange(0, 65535), show_default=True, help="0 takes a free one.")
+@options.flag("ledger", metavar="PATH|redis://…", help="Where spend is kept. Default: SQLite in your state folder.")
+@options.price
+@options.flag("shadow", is_flag=True, help="Meter and report; change and refuse nothing.")
+def serve(
+    policy: Path | None,
+    upstream: str | None,
+    host: str,
+    port: int,
+    ledger: str | None,
+    price: TokenPrice | None,
+    shadow: bool,
+) -> None:
+    """Run the proxy."""
+    source = Source(policy, upstream, price, shadow, host, options.OWN_ENVIRONMENT, Path(options.DOTENV))
+    with options.explained():
+        asyncio.run(_serve(source, port, ledger))
+
+
+async def _serve(source: Source, port: int, location: str | None) -> None:
+    content, clock, token_path = source.read(), Clock(), token.token_file(location)
+    settings = source.load(content)
+    admin_token = token.obtain_token(token_path)
+    ledger, warnings = await open_ledger(location, clock)
+    runtime = Runtime(settings, ledger, clock, Log(sys.stderr.buffer, readable=sys.stderr.isatty()), admin_token)
+    _tune_process()
+    stopping, reloader, reloads = asyncio.Event(), Reloader(runtime, source, content), set[asyncio.Task[None]]()
+
+    def stop() -> None:
+        if stopping.is_set():
+            runtime.end_all_calls()
+        stopping.set()
+
+    def reload() -> None:
+        reloads.add(task := asyncio.create_task(reloader.reload()))
+        task.add_done_callback(reloads.discard)
+
+    for number, handler in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, reload)):
+        asyncio.get_running_loop().add_signal_handler(number, handler)
+    async with serving(runtime, source.host, port) as url:
+        token.announce(url, token_path)
+        where = token.VARIABLE if os.environ.get(token.VARIABLE) else token_path
+        # Only a person's terminal gets the token; anything else may be a log.
+        link = f"{url}/dashboard" + (
+            f"#token={quote(admin_token)}" if sys.stdout.isatty() else f" (its token is in {where})"
+        )
+        lines = [("base_url", f"{url}/v1"), *summary.upstream_lines(settings), *summary.limits_lines(settings.policy)]
+        lines += [("ledger", str(ledger_path(location) or "Redis")), ("dashboard", link)]
+        lines += [("note", note) for note in (*summary.advice(settings), *warnings)]
+        click.echo(f"loopfuse is ready.\n{summary.aligned(lines)}")
+        if source.path:
+            runtime.every(0.5, reloader.poll)
+        await stopping.wait()
+        if runtime.calls:
+            runtime.log.say("info", f"waiting for {len(runtime.calls)} calls to finish; signal again to end them now")
+        await runtime.drain(runtime.settings.policy.drain_timeout)
+
+
+def _tune_process() -> None:
+    find_listing("", None)  # loads the price data now, not in the first call
+    with suppress(ValueError, OSError):  # each open call takes two sockets
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if hard == resource.RLIM_INFINITY else hard, hard))
+    # A parsed request is thousands of short-lived objects, which would set off collections for nothing.
+    gc.freeze()
+    gc.set_threshold(50_000)

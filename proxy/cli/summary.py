@@ -1,0 +1,84 @@
+"""The limits in force, in a few lines."""
+
+import ipaddress
+from contextlib import suppress
+from decimal import Decimal
+from urllib.parse import urlsplit
+
+from proxy.policy.schema import Budget, Policy, Rules
+from proxy.policy.values import duration_text
+from proxy.pricing.money import dollars, nanousd
+from proxy.server.settings import Settings
+
+
+def limits_lines(policy: Policy) -> list[tuple[str, str]]:
+    lines = [("mode", "shadow: calls are metered and reported, but nothing is changed or refused")] * (
+        policy.mode == "shadow"
+    )
+    lines.append(("each run", _run_limits(policy)))
+    lines += [("budget", _budget(budget)) for budget in policy.budgets if budget.max_usd is not None]
+    lines.append(
+        ("loops", f"stopped, at {policy.loops.sensitivity} sensitivity" if policy.loops.enabled else "not looked for")
+    )
+    if policy.agents:
+        lines.append(("agents", ", ".join(policy.agents)))
+    return lines
+
+
+def _run_limits(rules: Rules) -> str:
+    c = rules.conversation
+    parts = [
+        c.max_usd is not None and dollars(nanousd(c.max_usd)) + " a day" * (c.window == "day"),
+        c.max_total_tokens and f"{c.max_total_tokens:,} tokens",
+        c.max_steps and f"{c.max_steps:,} steps",
+        c.max_duration and duration_text(c.max_duration),
+        c.max_output_tokens_per_call and f"{c.max_output_tokens_per_call:,} output tokens a call",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str)) or "no limits"
+
+
+def _budget(budget: Budget) -> str:
+    window = {"hour": "an hour", "day": "a day", "month": "a month", "total": "in all"}[budget.window]
+    scope = "for everything" if budget.scope == "all" else f"for each {budget.scope}"
+    return f"{budget.name}: {dollars(nanousd(budget.max_usd or Decimal(0)))} {window} {scope}"
+
+
+def upstream_lines(settings: Settings) -> list[tuple[str, str]]:
+    lines = []
+    for endpoint in settings.targets.endpoints.values():
+        key = f"key from {endpoint.key_env}" if endpoint.key else "no key" if settings.by_key else "callers' own keys"
+        lines.append(("upstream", f"{endpoint.base_url.partition('?')[0]} ({key})"))
+    return lines
+
+
+def advice(settings: Settings) -> list[str]:
+    notes, policy = [], settings.policy
+    for index, endpoint in enumerate(settings.targets.endpoints.values()):
+        has_prices = endpoint.price or any(model.price for model in policy.models.values())
+        if (
+            (endpoint.dialect.self_hosted or _is_local(endpoint.base_url))
+            and not has_prices
+            and (guess := policy.unknown_models.price)
+        ):
+            fix = "--price IN,OUT (0,0 if it is free)" if index == 0 else f"upstreams.{endpoint.name}.price"
+            notes.append(
+                f"this local upstream has no price, so its models count as ${guess.input} in "
+                f"and ${guess.output} out a million tokens. Set {fix}"
+            )
+    keyless = [name for name, agent in policy.agents.items() if not (agent.key_env or agent.key_sha256)]
+    if settings.by_key and keyless:
+        notes.append(f"every call needs an agent key, so agents without one can't be used: {', '.join(keyless)}")
+    if settings.capture:
+        notes.append(f"prompts and replies are being written to {settings.capture}")
+    return notes
+
+
+def _is_local(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_private
+    return "." not in host or host.endswith((".local", ".internal"))
+
+
+def aligned(lines: list[tuple[str, str]]) -> str:
+    return "\n".join(f"  {name:<10} {text}" for name, text in lines)

@@ -1,0 +1,57 @@
+"""A scripted stand-in for a model provider, which keeps its own bill."""
+
+import asyncio
+import json
+import random
+from collections import Counter
+
+from aiohttp import web
+
+NANOUSD_PER_TOKEN = {"big": (8000, 40_000), "small": (100, 500)}
+
+
+def _script(task: str, observations: list[str]) -> str:
+    step = len(observations)
+    if "job" in task:
+        return "Thought: It may be done by now, so I will check again.\nAction: job_status(42)"
+    if "orders" in task:
+        if step < (12 if "twelve" in task else 1000):
+            return f"Thought: There are more orders to read.\nAction: read_page({step + 1})"
+        return "Thought: I have read them all.\nFinal Answer: The largest order is 99 units."
+    if step < 2:
+        return f"Thought: I need each city's population.\nAction: population({('Lisbon', 'Porto')[step]})"
+    if step == 2:
+        return f"Thought: Now I add them.\nAction: add({', '.join(observations)})"
+    return f"Thought: That is the sum.\nFinal Answer: {observations[-1]}"
+
+
+class Provider:
+    def __init__(self) -> None:
+        self.bill_nanousd = 0
+        self.most_seconds = 0.0  # of pretended thinking
+        self._busy: Counter[str] = Counter()
+        self.app = web.Application()
+        self.app.router.add_post("/v1/chat/completions", self._complete)
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        body = await request.json()
+        texts = [message["content"] for message in body["messages"]]
+        task, observations = texts[1], [text.removeprefix("Observation: ") for text in texts[3::2]]
+        if "rush hour" in task and len(observations) == 1 and not self._busy[task]:
+            self._busy[task] = 1
+            error = {"message": "Rate limit reached. Try again in 1s.", "code": "rate_limit_exceeded"}
+            return web.json_response({"error": error}, status=429, headers={"Retry-After": "1"})
+        if len(observations) == 0:
+            self._busy[task] = 0
+        await asyncio.sleep(random.uniform(0.4, 1) * self.most_seconds)
+        text = _script(task, observations)
+        usage = {"prompt_tokens": sum(map(len, texts)) // 4, "completion_tokens": len(text) // 4}
+        inward, outward = NANOUSD_PER_TOKEN[body["model"].removesuffix("-only")]
+        self.bill_nanousd += usage["prompt_tokens"] * inward + usage["completion_tokens"] * outward
+        if not body.get("stream"):
+            choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+            return web.json_response(
+                {"object": "chat.completion", "model": body["model"], "choices": [choice], "usage": usage}
+            )
+        chunk = {"choices": [{"index": 0, "delta": {"content": text}, "finish_reason": "stop"}], "usage": usage}
+        return web.Response(text=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", content_type="text/event-stream")

@@ -1,0 +1,115 @@
+"""The demo's policy and tasks, and a stage on which to run them: a real proxy before the scripted provider."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import httpx
+from aiohttp import web
+
+from proxy.clock import Clock
+from proxy.demo.agent import Run, solve
+from proxy.demo.provider import Provider
+from proxy.ledger.sqlite import SqliteLedger
+from proxy.observe.log import Log
+from proxy.policy.load import parse_policy
+from proxy.server.runtime import Runtime
+from proxy.server.serving import serving
+from proxy.server.settings import Settings
+
+POLICY = """
+upstreams:
+  scripted: {base_url: URL}
+models:
+  big: {price: {input: 8, output: 40}, fallbacks: [small]}
+  big-only: {price: {input: 8, output: 40}}
+  small: {price: {input: 0.1, output: 0.5}}
+budgets:
+  - {name: daily, scope: all, window: day, max_usd: 100}
+loops: {openings_per_minute: null}
+capture: capture.jsonl
+agents:
+  analyst: {}
+  watcher: {}
+  auditor: {conversation: {max_usd: 0.05, downgrade_at: 50%}}
+  crawler:
+    conversation: {max_usd: 0.10}
+    budgets: [{name: hourly, scope: agent, window: hour, max_usd: 25}]
+"""
+
+
+@dataclass(frozen=True)
+class Scene:
+    title: str
+    agent: str
+    model: str
+    task: str
+
+
+SCENES = (
+    Scene("A healthy run", "analyst", "big", "How many people live in Lisbon and Porto together?"),
+    Scene("A loop", "watcher", "big", "Tell me when job 42 is done."),
+    Scene("A 429", "analyst", "big", "It is rush hour. How many people live in Lisbon and Porto together?"),
+    Scene("A budget running low ($0.05)", "auditor", "big", "Find the largest in twelve pages of orders."),
+    Scene("A cap ($0.10)", "crawler", "big-only", "Read all the orders."),
+)
+
+
+@dataclass
+class Stage:
+    provider: Provider
+    provider_url: str
+    runtime: Runtime
+    url: str
+    http: httpx.AsyncClient
+
+    async def play(self, scene: Scene, *, guarded: bool) -> tuple[Run, int]:
+        """Also gives what the provider billed meanwhile."""
+        before = self.provider.bill_nanousd
+        base_url = f"{self.url}/agents/{scene.agent}/v1" if guarded else self.provider_url
+        return await solve(self.http, base_url, scene.model, scene.task), self.provider.bill_nanousd - before
+
+    async def keep_busy(self, seconds_a_step: float) -> None:
+        self.provider.most_seconds = seconds_a_step
+
+        async def repeat(scene: Scene) -> None:
+            while True:
+                await self.play(scene, guarded=True)
+                await self._stream_once()
+                await asyncio.sleep(4 * seconds_a_step)
+
+        await asyncio.gather(*map(repeat, SCENES))
+
+    async def _stream_once(self) -> None:
+        texts = ("Answer briefly.", f"Which city is larger? ({secrets.token_hex(2)})")
+        messages = [{"role": role, "content": text} for role, text in zip(("system", "user"), texts, strict=True)]
+        await self.http.post(
+            f"{self.url}/agents/analyst/v1/chat/completions",
+            json={"model": "small", "stream": True, "messages": messages},
+        )
+
+
+@asynccontextmanager
+async def stage(port: int) -> AsyncIterator[Stage]:
+    provider, clock = Provider(), Clock()
+    runner = web.AppRunner(provider.app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        provider_url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+        with TemporaryDirectory(prefix="loopfuse-demo-") as folder:
+            settings = Settings(parse_policy(POLICY.replace("URL", f'"{provider_url}"').encode()), {}, Path(folder))
+            runtime = Runtime(
+                settings, SqliteLedger(Path(folder, "ledger.db"), clock), clock, Log(None), secrets.token_urlsafe(12)
+            )
+            async with (
+                serving(runtime, "127.0.0.1", port) as url,
+                httpx.AsyncClient(trust_env=False, timeout=60) as http,
+            ):
+                yield Stage(provider, provider_url, runtime, url, http)
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,137 @@
+"""Webhooks. Each event is sent once across replicas, off the calls' path."""
+
+import asyncio
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from proxy.apis.view import Json
+from proxy.bounded import BoundedMap
+from proxy.clock import Clock
+from proxy.conversation.memory import Stop
+from proxy.guards.caps import Cap
+from proxy.ledger.contract import Balance, Ledger, LedgerUnavailable, Tally
+from proxy.observe.decision import Decision
+from proxy.observe.log import Log
+from proxy.observe.metrics import Metrics
+from proxy.policy.schema import AlertEvent
+from proxy.pricing.money import dollars, usd_text
+from proxy.server.settings import Settings
+
+if TYPE_CHECKING:
+    import httpx
+
+MOST_PENDING = 1000
+RETRY_DELAYS = (1, 4, 15, 60)
+_REMEMBERED_SECONDS = 35 * 86400
+_QUIET_SECONDS = 300  # between two alerts about one breaker
+
+
+class Alerts:
+    def __init__(self, ledger: Ledger, clock: Clock, metrics: Metrics, log: Log) -> None:
+        self._ledger, self._clock, self._metrics, self._log = ledger, clock, metrics, log
+        self._raised: BoundedMap[str, float] = BoundedMap(10_000)
+        self._pending: set[asyncio.Task[None]] = set()
+        self._at_once = asyncio.Semaphore(8)
+        self._client: httpx.AsyncClient | None = None
+
+    def budget_warning(self, settings: Settings, d: Decision, cap: Cap, balance: Balance, level: float) -> None:
+        if settings.webhooks:
+            what = f"Budget {cap.budget}" if cap.budget else f"Conversation {d.conversation}"
+            text = f"{what} has used {level:.0%} of its cap, with {dollars(balance.nanousd)} spent (agent {d.agent})."
+            details = _about(d) | {"limit": cap.key, "share": level, "spent_usd": usd_text(balance.nanousd)}
+            self._raise(settings, "budget_warning", f"{cap.identity} {level}", text, details)
+
+    def stop(self, settings: Settings, d: Decision, stop: Stop | None, resumes: int) -> None:
+        # A shared budget that runs out stops every conversation under it, and that is one event.
+        key = stop.cap if stop and stop.cap else f"{d.conversation} {d.code} {d.step} {resumes}"
+        text = f"Conversation {d.conversation} of agent {d.agent} was stopped: {d.code} ({d.limit}), on {d.model}."
+        self._raise(settings, "stop", key, text, _about(d) | {"code": d.code, "limit": d.limit})
+
+    def breaker_open(self, settings: Settings, upstream: str, model: str) -> None:
+        text = f"The breaker for {model} on upstream {upstream} is open; calls go to its fallbacks."
+        self._log.say("warning", text)
+        details = {"upstream": upstream, "model": model}
+        self._raise(settings, "breaker_open", f"{upstream} {model}", text, details, _QUIET_SECONDS)
+
+    def overrun(self, settings: Settings, d: Decision, hold: str, held: int, charged: int) -> None:
+        text = (
+            f"A call to {d.model} cost {dollars(charged)}, more than the {dollars(held)} held for it (agent {d.agent})."
+        )
+        self._raise(
+            settings, "overrun", hold, text, _about(d) | {"held_usd": usd_text(held), "cost_usd": usd_text(charged)}, 60
+        )
+
+    def _raise(
+        self,
+        settings: Settings,
+        event: AlertEvent,
+        key: str,
+        text: str,
+        details: Json,
+        seconds: float = _REMEMBERED_SECONDS,
+    ) -> None:
+        hooks = [(url, hook.format) for url, hook in settings.webhooks if not hook.events or event in hook.events]
+        key, now = f"alert/{event}/{key}", self._ledger.now()
+        if not hooks or (self._raised.get(key) or 0) > now:
+            return
+        if len(self._pending) >= MOST_PENDING:
+            self._metrics.alerts("dropped").inc()
+            return
+        self._raised.put(key, now + seconds)
+        alert = {"version": 1, "event": event, "at": now, "text": text} | details
+        task = asyncio.create_task(self._send(Tally(key, seconds), alert, hooks))
+        self._pending.add(task)
+        task.add_done_callback(self._pending.discard)
+
+    async def _send(self, once: Tally, alert: Json, hooks: list[tuple[str, Any]]) -> None:
+        with suppress(LedgerUnavailable):  # then twice is better than never
+            if await self._ledger.count(once) > 1:
+                return
+        await asyncio.gather(*(self._post(url, _slack(alert) if format == "slack" else alert) for url, format in hooks))
+
+    async def _post(self, url: str, body: Json) -> None:
+        for delay in (*RETRY_DELAYS, None):
+            async with self._at_once:
+                status = await self._try(url, body)
+            if 200 <= status < 300:
+                self._metrics.alerts("sent").inc()
+                return
+            if delay is None or (300 <= status < 500 and status not in (408, 429)):
+                break
+            await self._clock.sleep(delay)
+        self._metrics.alerts("failed").inc()
+        self._log.say("warning", f"a webhook did not take an alert ({f'status {status}' if status else 'no answer'})")
+
+    async def _try(self, url: str, body: Json) -> int:
+        if self._client is None:
+            client = await asyncio.to_thread(_new_client)
+            self._client = self._client or client
+        try:
+            async with asyncio.timeout(10), self._client.stream("POST", url, json=body) as response:
+                return response.status_code
+        except Exception:  # a bad URL too; its text is a secret, so it is not logged
+            return 0
+
+    async def close(self) -> None:
+        if self._pending:
+            for task in (await asyncio.wait(self._pending, timeout=2))[1]:
+                task.cancel()
+        if self._client:
+            await self._client.aclose()
+
+
+def _new_client() -> "httpx.AsyncClient":
+    import httpx  # slow to import and to build, and unused without webhooks
+
+    return httpx.AsyncClient(timeout=10)
+
+
+def _about(d: Decision) -> Json:
+    return {"conversation": d.conversation, "agent": d.agent, "model": d.model}
+
+
+def _slack(alert: Json) -> Json:
+    """Callers choose model names, so nothing here may be read as a mention, a link or markup."""
+    text = "loopfuse: " + alert["text"].replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    block = {"type": "section", "text": {"type": "plain_text", "text": text, "emoji": False}}
+    return {"text": text, "mrkdwn": False, "unfurl_links": False, "blocks": [block]}

@@ -1,0 +1,110 @@
+"""Prometheus metrics. Every label comes from the policy, the price data or a short list, whatever callers send."""
+
+from collections.abc import Callable
+from functools import cache
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+
+from proxy.observe.decision import Decision
+from proxy.pricing.money import NANO
+from proxy.pricing.rates import Usage
+from proxy.refusal import RUN_ENDING_CODES
+from proxy.upstream.targets import Target
+
+MOST_UNKNOWN_MODELS = 50
+_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 600)
+_OVERHEAD = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
+_USD = (0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 2.5, 5, 10, 25, 100)
+_STEPS = (1, 2, 3, 5, 8, 13, 20, 35, 50, 100, 250, 1000)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._unknown_models: set[str] = set()
+
+        # `labels` takes a lock and checks its arguments each time, so its results are kept.
+        def counter(name: str, about: str, *labels: str) -> Callable[..., Counter]:
+            return cache(Counter(f"loopfuse_{name}", about, labels, registry=registry).labels)
+
+        def histogram(name: str, about: str, buckets: tuple[float, ...]) -> Callable[..., Histogram]:
+            return cache(Histogram(f"loopfuse_{name}", about, ["agent"], registry=registry, buckets=buckets).labels)
+
+        def gauge(name: str, about: str, *labels: str) -> Gauge:
+            return Gauge(f"loopfuse_{name}", about, labels, registry=registry)
+
+        self._requests = counter("requests_total", "Calls, by how they ended.", "agent", "model", "outcome")
+        self._tokens = counter(
+            "tokens_total", "Tokens charged. Input and output include the other kinds.", "agent", "model", "kind"
+        )
+        self.cost = counter("cost_usd_total", "US dollars charged, estimates included.", "agent", "model")
+        self._stops = counter("stops_total", "Calls that a guard refused.", "agent", "code")
+        self._actions = counter("actions_total", "What guards did to calls.", "agent", "action")
+        self._findings = counter(
+            "findings_total", "What guards noticed, whether or not they acted.", "agent", "finding"
+        )
+        self._attempts = counter("upstream_attempts_total", "Requests sent upstream.", "upstream", "result")
+        self.runs = counter("runs_total", "Runs that ended.", "agent", "ending")
+        self.alerts = counter("alerts_total", "Webhook deliveries.", "result")
+        self._duration = histogram("request_duration_seconds", "From a call's arrival to its end.", _SECONDS)
+        self._first_token = histogram("time_to_first_token_seconds", "Until a stream's first content.", _SECONDS)
+        self._overhead = histogram("overhead_seconds", "A call's time in the proxy, waits aside.", _OVERHEAD)
+        self.run_cost = histogram("conversation_cost_usd", "A conversation's cost when a run ends.", _USD)
+        self.run_steps = histogram("conversation_steps", "A conversation's model calls when a run ends.", _STEPS)
+        self.held = gauge("held_usd", "US dollars held for this proxy's calls in flight.")
+        self.active = gauge("active_conversations", "Running conversations seen in the last ten minutes.")
+        self.in_flight = gauge("calls_in_flight", "Calls now open.")
+        self.ledger_up = gauge("ledger_up", "1 while the ledger answers.")
+        self.policy_ok = gauge("policy_last_reload_successful", "0 while the policy file has a mistake.")
+        self.breakers = gauge("open_breakers", "Models whose circuit breaker is open.", "upstream")
+        self.budget_used = gauge(
+            "budget_used_ratio", "Share spent in this window, by its top spender.", "budget", "agent"
+        )
+        self.budget_spent = gauge(
+            "budget_spent_usd", "US dollars spent in this window, by its top spender.", "budget", "agent"
+        )
+        self.budget_limit = gauge("budget_limit_usd", "The budget's cap.", "budget", "agent")
+        self.policy_ok.set(1)
+
+    def expect_agent(self, agent: str) -> None:
+        """A series that starts at zero lets `increase()` see its first event."""
+        for code in RUN_ENDING_CODES:
+            self._stops(agent, code)
+        self._actions(agent, "overrun")
+
+    def model_label(self, target: Target) -> str:
+        if target.label:
+            return target.label
+        if len(self._unknown_models) < MOST_UNKNOWN_MODELS:
+            self._unknown_models.add(target.alias)
+        return target.alias if target.alias in self._unknown_models else "other"
+
+    def attempted(self, upstream: str, result: str) -> None:
+        self._attempts(upstream, result).inc()
+
+    def charged(self, agent: str, model: str, usage: Usage, nanousd: int) -> None:
+        for kind in ("input", "output", "cached", "cache_write", "reasoning"):
+            if tokens := getattr(usage, kind):
+                self._tokens(agent, model, kind).inc(tokens)
+        self.cost(agent, model).inc(nanousd / NANO)
+
+    def called(self, decision: Decision) -> None:
+        agent = decision.agent
+        self._requests(agent, decision.label, decision.outcome).inc()
+        if decision.outcome == "stopped" or decision.code in (
+            "request_too_costly",
+            "unpriced_model",
+            "unguarded_endpoint",
+        ):
+            self._stops(agent, decision.code).inc()
+        for action in decision.actions:
+            self._actions(agent, action).inc()
+        for finding in decision.findings:
+            self._findings(agent, finding).inc()
+        if decision.attempts:
+            self._duration(agent).observe(decision.seconds)
+            self._overhead(agent).observe(decision.overhead_seconds)
+        if decision.first_token_seconds:
+            self._first_token(agent).observe(decision.first_token_seconds)

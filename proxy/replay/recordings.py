@@ -1,0 +1,119 @@
+"""Recorded runs, as the requests that a proxy would have seen."""
+
+import codecs
+import gzip
+import zlib
+from collections.abc import Callable, Iterator
+from io import BufferedReader
+from itertools import accumulate, count
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from proxy.apis.body import MAX_BODY_BYTES, as_text, encode, parse_request
+from proxy.apis.chat import CHAT
+from proxy.apis.messages import MESSAGES
+from proxy.apis.responses import RESPONSES
+from proxy.apis.view import Json, Reply, View
+from proxy.conversation.steps import steps_backwards
+from proxy.guards.bounds import TEMPLATE_TOKENS
+from proxy.observe import capture
+from proxy.pricing.rates import Usage
+from proxy.refusal import Refusal
+
+_APIS = {api.name: api for api in (CHAT, RESPONSES, MESSAGES)}
+_BYTES_PER_TOKEN = 4
+
+
+class Exchange(Struct):
+    view: View
+    reply: Reply | None
+    input_bound: int | None = None  # None: work it out from the view
+    arrived_at: float = 0
+    ended_at: float = 0
+    is_aside: bool = False
+
+
+class Recording(Struct):
+    """A whole run, or one captured call of a run."""
+
+    id: str | int
+    exchanges: Iterator[Exchange]
+    agent: str = ""
+    payer: str | None = None  # set for captured calls, which share budgets
+
+
+class _Captured(Struct):
+    conversation: str
+    api: str
+    request: Json
+    reply: Reply | None
+    arrived_at: float
+    ended_at: float
+    agent: str = ""
+    payer: str = ""
+    aside: bool = False
+
+
+def read_recordings(file: BufferedReader, complain: Callable[[str], None]) -> Iterator[Recording]:
+    source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    for number in count(1):
+        try:
+            line = source.readline(MAX_BODY_BYTES + 1)
+            if len(line) > MAX_BODY_BYTES:
+                while line and not line.endswith(b"\n"):
+                    line = source.readline(MAX_BODY_BYTES)
+                raise ValueError("it is longer than 64 MB")
+            if not line:
+                return
+            if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                yield recording_of(parse_request(line), number)
+        except Refusal as refusal:
+            cause = refusal.message.replace("The request body", "it").rstrip(".")
+            complain(f"line {number}: {cause}; {'save the file as UTF-8' if 0 in line else 'each line holds one run'}")
+        except ValueError as error:
+            complain(f"line {number}: {error}")
+        except (EOFError, gzip.BadGzipFile, zlib.error):
+            complain(f"line {number}: the gzip file is damaged or cut short here")
+            return
+
+
+def recording_of(record: Json, number: int) -> Recording:
+    if "capture" not in record:
+        id = record.get("id")
+        body = {
+            "model": as_text(record.get("model")) or "unrecorded",
+            "messages": record.get("messages"),
+            "tools": record.get("tools"),
+        }
+        return Recording(
+            id if isinstance(id, str | int) else f"line {number}",
+            _exchanges(CHAT.read(body)),
+            as_text(record.get("agent")),
+        )
+    if record["capture"] != capture.FORMAT:
+        raise ValueError(f"this loopfuse reads capture format {capture.FORMAT}; upgrade it")
+    call = msgspec.convert(record, _Captured)
+    if call.api not in _APIS:
+        raise ValueError("its api is not chat, responses or messages")
+    exchange = Exchange(
+        _APIS[call.api].read(call.request), call.reply, None, call.arrived_at, call.ended_at, call.aside
+    )
+    return Recording(call.conversation, iter([exchange]), call.agent, call.payer)
+
+
+def _exchanges(whole: View) -> Iterator[Exchange]:
+    """Such a run has no usage, so tokens are estimated from sizes."""
+    turns = whole.turns
+    sizes = (
+        len(turn.text.encode()) + sum(len(call.name) + len(call.arguments) for call in turn.calls) + 30
+        for turn in turns
+    )
+    before = list(accumulate(sizes, initial=len(encode(whole.body.get("tools") or ""))))
+    counted = 0
+    for start in reversed([step.start for step in steps_backwards(turns)]):
+        usage = Usage(before[start] // _BYTES_PER_TOKEN, (before[start + 1] - before[start]) // _BYTES_PER_TOKEN)
+        bound = counted // _BYTES_PER_TOKEN + before[start] - counted + TEMPLATE_TOKENS
+        counted = before[start]
+        yield Exchange(replace(whole, turns=turns[:start]), Reply(turns[start].text, turns[start].calls, usage), bound)

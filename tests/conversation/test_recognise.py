@@ -1,0 +1,188 @@
+import asyncio
+
+import pytest
+
+from tests.support.histories import OPENING, REACT, SHAPES, assistant, native, play, react
+from tests.support.provider import Say, call, error
+from tests.support.proxies import user
+
+both_ledgers = pytest.mark.parametrize("store", ["sqlite", "redis"])
+progress = "found item {}".format
+
+
+def ids(answers):
+    return {answer.conversation for answer in answers}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+async def test_a_healthy_run_is_one_conversation_and_left_alone(start, provider, shape):
+    keep, say = SHAPES[shape]
+    proxy = await start()
+    provider.brain = lambda seen: say(len(provider.seen))
+    answers = await play(proxy, keep, progress, 15)
+    assert len(ids(answers)) == 1
+    assert [(answer.status, answer.actions) for answer in answers] == [(200, [""])] * 15
+    assert answers[-1].headers["x-loopfuse-step"] == "15"
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+async def test_a_loop_ends_within_8_calls(start, provider, shape):
+    keep, say = SHAPES[shape]
+    proxy = await start()
+    provider.brain = say(42)
+    answers = await play(proxy, keep, lambda step: "job 42 is still pending", 20)
+    assert (answers[-1].code, len(ids(answers))) == ("loop_detected", 1)
+    assert "nudged" in answers[-2].actions
+    assert 4 <= len(provider.seen) <= 8
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+async def test_results_never_count_as_a_person_speaking(start, provider, shape):
+    keep, say = SHAPES[shape]
+    proxy = await start("conversation: {max_steps: 6}")
+    provider.brain = lambda seen: say(len(provider.seen))
+    assert (await play(proxy, keep, progress, 15))[-1].code == "step_limit"
+    assert len(provider.seen) == 6
+
+
+@both_ledgers
+@pytest.mark.parametrize("shape", ["native", "constant ids", "react", "one growing message"])
+async def test_twins_with_equal_replies_have_separate_budgets(start, provider, shape):
+    keep, say = SHAPES[shape]
+    proxy = await start("conversation: {max_steps: 5}")
+    provider.brain = lambda seen: say(seen.text.count("found item"))
+    runs = await asyncio.gather(*(play(proxy, keep, progress, 9) for _ in range(3)))
+    assert [len(answers) for answers in runs] == [6, 6, 6]
+    assert [row["steps"] for row in (await proxy.admin("conversations"))["conversations"]] == [5, 5, 5]
+
+
+async def test_an_id_is_scoped_to_its_key(start):
+    proxy = await start()
+    answers = [await proxy.chat(id="same", key=key) for key in ("sk-a", "sk-b", "sk-a")]
+    assert answers[0].conversation == answers[2].conversation != answers[1].conversation
+
+
+async def test_another_key_cannot_join_by_echoing_a_call_id(start, provider):
+    proxy = await start()
+    provider.brain = call("status", job="1")
+    first = (await play(proxy, native, progress, 1))[0]
+    assert (await proxy.chat(first.history, key="sk-other")).conversation != first.conversation
+
+
+@pytest.mark.parametrize("header", ["x-session-id", "x-litellm-session-id", "Helicone-Session-Id"])
+async def test_other_gateways_session_headers(start, header):
+    proxy = await start()
+    assert len(ids([await proxy.chat(text, headers={header: "abc"}) for text in ("One", "Two")])) == 1
+
+
+@both_ledgers
+async def test_a_repeat_of_a_failed_request_is_the_same_step(start, provider):
+    proxy = await start("retries: {attempts: 1}")
+    provider.script += [error(500), error(500)]
+    answers = [await proxy.chat() for _ in range(4)]
+    assert len(ids(answers[:3])) == 1
+    assert answers[2].headers["x-loopfuse-step"] == "1"
+    assert answers[3].conversation != answers[2].conversation
+
+
+async def test_retries_and_second_samples_of_one_step_are_no_loop(start, provider):
+    proxy = await start()
+    provider.brain = lambda seen: call("status", job=str(len(provider.seen)))
+    history = (await play(proxy, native, progress, 2))[-1].history
+    answers = [await proxy.chat(history) for _ in range(12)]
+    assert {(answer.status, *answer.actions) for answer in answers} == {(200, "")}
+
+
+@both_ledgers
+async def test_a_summary_request_joins_its_run_but_a_thousand_quotes_do_not(start, provider, clock):
+    proxy = await start()
+    provider.script += [call("status", job="1")]
+    first = await proxy.chat()
+    quote = f'Summarise:\n<tool_call id="{first.message["tool_calls"][0]["id"]}" name="status"></tool_call>'
+    quotes = [await proxy.chat(f"{number}. {quote}") for number in range(10)]
+    assert [answer.conversation == first.conversation for answer in quotes] == [True] * 3 + [False] * 7
+    clock.time += 3600
+    assert (await proxy.chat(native([user("Hello")], first.message, "fine"))).conversation == first.conversation
+
+
+async def test_weak_matches_need_a_recent_conversation(start, provider, clock):
+    proxy = await start()
+    provider.brain = lambda seen: REACT(len(provider.seen))
+    answers = await play(proxy, react, progress, 4)
+    clock.time += 601
+    assert (await proxy.chat(OPENING + answers[-1].history[-4:])).conversation != answers[0].conversation
+    assert (await proxy.chat(answers[-1].history)).conversation == answers[0].conversation
+
+
+@both_ledgers
+async def test_a_restart_gets_the_same_stop_twice(start, provider):
+    proxy = await start()
+    provider.brain = call("status", job="42")
+    await play(proxy, native, lambda step: "pending", 20)
+    assert [(await proxy.chat(OPENING)).code for _ in range(3)] == ["loop_detected", "loop_detected", None]
+
+
+async def test_refusals_do_not_extend_the_restart_window(start, provider, clock):
+    proxy = await start()
+    provider.brain = call("status", job="42")
+    await play(proxy, native, lambda step: "pending", 20)
+    clock.time += 9
+    assert (await proxy.chat(OPENING)).code == "loop_detected"
+    clock.time += 2
+    assert (await proxy.chat(OPENING)).status == 200
+
+
+@both_ledgers
+async def test_an_opening_is_not_taken_for_a_restart_while_a_twin_runs(start, provider):
+    proxy = await start()
+    provider.brain = call("status", job="42")
+    await proxy.chat(OPENING)
+    await play(proxy, native, lambda step: "pending", 20)
+    assert (await proxy.chat(OPENING)).status == 200
+
+
+async def test_a_chat_with_a_person_never_meets_the_step_limit(start, provider):
+    proxy = await start("conversation: {max_steps: 2, max_duration: 1m}")
+    provider.brain = Say("That is a good question.")
+    history, answers = [], []
+    for number in range(10):
+        history.append(user(f"What is {number} squared?"))
+        answers.append(await proxy.chat(history))
+        history.append(assistant(answers[-1].message["content"]))
+    assert len(ids(answers)) == 1
+
+
+async def test_a_repeated_user_turn_is_not_a_person(start, provider):
+    proxy = await start("conversation: {max_steps: 4}")
+    provider.brain = lambda seen: Say(f"Here is chapter {len(provider.seen)}.")
+    answers = await play(proxy, lambda history, reply, _: [*history, reply, user("continue")], progress, 20)
+    assert (answers[-1].code, len(provider.seen)) == ("step_limit", 5)
+
+
+async def test_the_time_limit_and_a_person_lifting_it(start, provider, clock):
+    proxy = await start("conversation: {max_duration: 3m}")
+    provider.brain = call("status", job="1")
+    history = (await play(proxy, native, progress, 1))[0].history
+    clock.time += 181
+    assert (await proxy.chat(history)).code == "time_limit"
+    assert (await proxy.chat([*history, user("Please go on.")])).status == 200
+
+
+async def test_a_person_lifts_a_loop_stop_but_the_evidence_stays(start, provider):
+    proxy = await start()
+    provider.brain = call("status", job="42")
+    history = (await play(proxy, native, lambda step: "pending", 20))[-1].history
+    answers = await play(proxy, native, lambda step: "pending", 20, [*history, user("Try once more.")])
+    assert [answer.code for answer in answers] == [None, "loop_detected"]
+
+
+async def test_a_next_step_sent_before_the_usage_arrives_is_recognised(start, provider):
+    proxy = await start()
+    provider.script += [Say("Action: status(1)", fault="late_usage")]
+    body = {"model": "big", "messages": OPENING, "stream": True}
+    async with proxy.http.post(
+        f"{proxy.url}/v1/chat/completions", json=body, headers={"Authorization": "Bearer sk-caller"}
+    ) as first:
+        await first.content.readuntil(b'"stop"')
+        second = await proxy.chat(react(OPENING, {"content": "Action: status(1)"}, "fine"))
+    assert second.conversation == first.headers["x-loopfuse-conversation"]

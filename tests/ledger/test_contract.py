@@ -1,0 +1,165 @@
+"""One contract, both stores."""
+
+import pytest
+import redis
+
+from proxy.ledger.contract import (
+    LEASE_SECONDS,
+    Balance,
+    Conversation,
+    History,
+    HoldRequest,
+    Limit,
+    Lookup,
+    Mark,
+    Probe,
+    Query,
+    Settlement,
+    Tally,
+)  # fmt: skip
+from tests.support.histories import native, play
+from tests.support.provider import call
+from tests.support.proxies import NOON
+
+pytestmark = pytest.mark.parametrize("store", ["sqlite", "redis"])
+
+
+@pytest.fixture
+async def ledger(open_ledger):
+    opened = await open_ledger()
+    yield opened
+    await opened.close()
+
+
+def hold(id, *limits, least=10, most=10):
+    return HoldRequest(id, "c", limits, 100, 5, 10, 1, least, most, ("day", "name"))
+
+
+async def test_a_hold_is_all_or_nothing_and_settles_once(ledger):
+    wide, narrow = Limit("b/x/wide", max_nanousd=1000), Limit("narrow", max_nanousd=300)
+    assert (await ledger.hold(hold("h1", wide, narrow))).output_tokens == 10
+    assert (await ledger.hold(hold("h2", wide, narrow))).blocked_by == "narrow"
+    assert (await ledger.balances([wide.account]))[wide.account] == Balance(0, 0, 0, 200, 15, 1)
+    for _ in range(2):
+        await ledger.settle(Settlement("h1", 700, 9, 1))
+    assert await ledger.accounts("b/x/") == {wide.account: Balance(700, 9, 1)}
+    assert await ledger.totals(["day", "other"]) == {"day": {"name": 700}, "other": {}}
+
+
+async def test_an_open_ended_hold_takes_all_when_alone_and_a_fiftieth_beside_others(ledger):
+    limit = Limit("a", max_nanousd=1_005_200)
+    assert (await ledger.hold(hold("alone", limit, most=10**9))).output_tokens == 100_510
+    await ledger.settle(Settlement("alone"))
+    await ledger.hold(hold("small", limit))
+    assert (await ledger.hold(hold("beside", limit, most=10**9))).output_tokens == 2000
+
+
+async def test_large_amounts_stay_exact(ledger):
+    await ledger.hold(hold("h", Limit("a", max_nanousd=9 * 10**15)))
+    assert (await ledger.settle(Settlement("h", 9 * 10**15 - 1)))["a"].nanousd == 9 * 10**15 - 1
+
+
+async def test_a_dead_owners_holds_are_charged_and_a_live_ones_are_not(ledger, open_ledger, clock):
+    other = await open_ledger()
+    await other.hold(hold("h", Limit("a")))
+    for _ in range(10):
+        clock.time += 10
+        assert await other.upkeep() + await ledger.upkeep() == 0
+    charged = 0
+    for _ in range(LEASE_SECONDS // 10 + 1):
+        clock.time += 10
+        charged += await ledger.upkeep()
+    await other.settle(Settlement("h", 50))
+    assert (charged, (await ledger.balances(["a"]))["a"]) == (200, Balance(200, 15))
+    await other.close()
+
+
+async def test_twins_marks_are_taken_newest_first_then_branch(ledger):
+    for id in "ab":
+        await ledger.settle(Settlement(conversation=Conversation(id), marks=[Mark("m", NOON + 9)]))
+    found = [(await ledger.find(Lookup(Conversation("new"), [Probe("other"), Probe("m", 2)]))) for _ in range(5)]
+    assert [(each.conversation.id, each.probe) for each in found] == [
+        ("b", 1),
+        ("a", 1),
+        ("b", 1),
+        ("a", 1),
+        ("new", -1),
+    ]
+
+
+async def test_what_expires_is_gone(ledger, clock):
+    await ledger.settle(
+        Settlement(conversation=Conversation("c", expires_at=NOON + 5, memory=b"\0\xff"), marks=[Mark("m", NOON + 5)])
+    )
+    assert ((await ledger.conversations(["c"]))[0].memory, await ledger.knows(["m"])) == (b"\0\xff", True)
+    assert [await ledger.count(Tally("t", 5)) for _ in range(2)] == [1, 2]
+    clock.time += 5
+    await ledger.upkeep()
+    assert (await ledger.search(Query()), await ledger.knows(["m"]), await ledger.count(Tally("t", 5))) == (
+        [],
+        False,
+        1,
+    )
+
+
+async def test_an_operators_changes_survive_a_save(ledger):
+    await ledger.find(Lookup(Conversation("c")))
+    assert (await ledger.halt("c"), await ledger.halt("nobody")) == (True, False)
+    await ledger.settle(Settlement(conversation=Conversation("c")))
+    assert (await ledger.hold(hold("h", Limit("a")))).halted
+    assert await ledger.halted(["c", "d"]) == {"c"}
+    await ledger.resume("c", 7)
+    await ledger.settle(Settlement(conversation=Conversation("c")))
+    (stored,) = await ledger.conversations(["c"])
+    assert (stored.halted, stored.granted_nanousd, stored.resumes) == (False, 7, 1)
+
+
+async def test_listing_sorts_filters_and_pages(ledger):
+    for n in range(6):
+        await ledger.hold(hold(f"h{n}", Limit(f"c{n}")))
+        stored = Conversation(
+            f"c{n}",
+            "ab"[n % 2],
+            last_at=NOON + n,
+            burn_nanousd=n % 3 * 10 + n,
+            status="step_limit" if n == 2 else "running",
+        )
+        await ledger.settle(Settlement(f"h{n}", 100 - n, conversation=stored))
+
+    async def listed(**query):
+        return "".join(found.id[1] for found in await ledger.search(Query(**query)))
+
+    assert [await listed(sort=sort) for sort in ("recent", "spend", "burn")] == ["543210", "012345", "524130"]
+    assert await listed(offset=2, limit=2) == "32"
+    assert await listed(agent="a", offset=1) == "20"
+    assert (await listed(status="stopped"), await listed(active_since=NOON + 4)) == ("2", "54")
+
+
+async def test_history(ledger):
+    await ledger.record(
+        History([("c", b"1", NOON + 9), ("c", b"2", NOON + 9), ("c", b"3", NOON + 9)], {("p", "n"): 2}, {})
+    )
+    await ledger.record(History([], {("p", "n"): 3}, {}))
+    assert (await ledger.calls("c", 2), await ledger.totals(["p"])) == ([b"2", b"3"], {"p": {"n": 5}})
+
+
+async def test_a_call_takes_three_trips_and_redis_keys_expire(start, provider, store, request, monkeypatch):
+    proxy, trips = await start(), []
+    ledger = proxy.runtime.books.ledger
+
+    def count(name):
+        operation = getattr(ledger, name)
+        monkeypatch.setattr(ledger, name, lambda argument: trips.append(name) or operation(argument))
+
+    for name in ("find", "hold", "settle", "knows", "count", "balances"):
+        count(name)
+    provider.brain = call("status", job="1")
+    await play(proxy, native, "result {}".format, 3)
+    assert trips == ["find", "hold", "settle"] * 3
+    await proxy.runtime.keep_books()
+    if store == "redis":
+        with redis.Redis.from_url(request.getfixturevalue("redis_server").url) as server:
+            assert {key for key in server.scan_iter() if server.ttl(key) < 0} == {
+                b"loopfuse:format",
+                b"loopfuse:sum:2026-12-25",
+            }
