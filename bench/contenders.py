@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).parents[1]
 TOKEN = "bench"
+KEY = f"sk-{os.urandom(32).hex()}"
 POLICY = """
 models: {big: {price: {input: 8, output: 40}, context_window: 1m}}
 conversation: {max_usd: 1000k, max_steps: 100k}
@@ -25,7 +26,8 @@ budgets: [{name: daily, max_usd: 9000k}]
 NGINX = """
 daemon off; master_process off; pid FOLDER/nginx.pid; error_log /dev/null; events { worker_connections 20000; }
 http {
-  access_log off; client_max_body_size 64m; client_body_buffer_size 4m; client_body_temp_path FOLDER; keepalive_requests 9999999;
+  access_log off; client_max_body_size 64m; client_body_buffer_size 4m; client_body_temp_path FOLDER;
+  keepalive_requests 9999999;
   proxy_temp_path FOLDER; fastcgi_temp_path FOLDER; uwsgi_temp_path FOLDER; scgi_temp_path FOLDER;
   upstream mock { server 127.0.0.1:MOCK; keepalive 512; }
   server { listen 127.0.0.1:PORT; location / {
@@ -134,7 +136,7 @@ class Arena:
                 "litellm.yaml", json.dumps({"model_list": [model], "litellm_settings": {"telemetry": False}})
             )
             flags = ["--config", config, "--host", "127.0.0.1", "--port", "PORT", "--num_workers", 1]
-            yield self.launch("LiteLLM", [litellm, *flags], LITELLM_LOCAL_MODEL_COST_MAP="True")
+            yield self.launch("LiteLLM", [litellm, *flags], LITELLM_LOCAL_MODEL_COST_MAP="True", LITELLM_MASTER_KEY=KEY)
 
 
 @contextmanager

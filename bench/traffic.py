@@ -8,7 +8,7 @@ import random
 import time
 from dataclasses import dataclass
 
-from bench.contenders import Contender
+from bench.contenders import KEY, Contender
 
 _SOURCE = inspect.getsource(asyncio.base_events).replace("#", "")  # real code, as a coding agent's tools return
 _TOOLS = [
@@ -92,7 +92,7 @@ class Connection:
     async def open(cls, to: Contender) -> "Connection":
         return cls(to, *await asyncio.open_connection("127.0.0.1", to.port))
 
-    def send(self, body: bytes, key: str = "sk-bench", cut: int | None = None) -> None:
+    def send(self, body: bytes, key: str = KEY, cut: int | None = None) -> None:
         head = f"POST {self.to.path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
         head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
         self.writer.write((head.encode() + body)[:cut])

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from proxy.apis.body import as_dict, as_text, encode, wrong_type
+from proxy.apis.body import as_dict, as_dicts, as_text, encode, wrong_type
 from proxy.apis.view import Json, Media, Reply, ToolCall, View
 from proxy.pricing.rates import Usage
 from proxy.upstream.dialects import Dialect
@@ -90,7 +90,7 @@ class Api(ABC):
     def prompt(self, view: View) -> bytes:
         """Everything that becomes input, in an order that later steps extend."""
         prompt = encode([view.body.get(name) for name in self.prompt_fields])
-        return _CACHE_MARK.sub(b"", prompt) if b"cache_" in prompt else prompt
+        return _CACHE_MARK.sub(b"", prompt) if view.media.cache_marks else prompt
 
     def wire_bytes(self, view: View, sending: Sending) -> bytes:
         body = view.body
@@ -127,9 +127,7 @@ class ConversationApi(Api):
 
     def with_fields(self, view: View, fields: Json) -> View:
         body = view.body | fields
-        edited = self.read({key: value for key, value in body.items() if value is not None or key not in fields})
-        edited.long_cache = view.long_cache
-        return edited
+        return self.read({key: value for key, value in body.items() if value is not None or key not in fields})
 
     def with_note(self, view: View, note: str) -> View:
         """Inside the last turn, since some providers refuse a user turn straight after a tool result."""
@@ -185,9 +183,13 @@ class ConversationApi(Api):
         return item | {key: [(texts[-1] if texts else {"type": self.text_part}) | {"text": text}, *others]}
 
 
-def asks_long_cache(raw: bytes | None) -> bool:
+def asks_long_cache(body: Json, raw: bytes | None, media: Media) -> bool:
     """Whether any part may ask for the dearer, long-lived kind of cache write."""
-    return raw is not None and b'"ttl"' in raw and (b'"1h"' in raw or b'"12h"' in raw)
+    may_ask = media.cache_marks or any("cache" in key and key != "prompt_cache_key" for key in body)
+    if not (may_ask or any("cache_control" in tool for tool in as_dicts(body.get("tools")))):
+        return False
+    raw = raw or encode(body)
+    return b'"1h"' in raw or b'"12h"' in raw
 
 
 def content_text(content: Any, media: Media, where: str) -> tuple[str, bool]:
@@ -198,6 +200,7 @@ def content_text(content: Any, media: Media, where: str) -> tuple[str, bool]:
         raise wrong_type(where, "a string or an array of content parts")
     texts, has_media = [], False
     for part in content:
+        media.cache_marks |= "cache_control" in part or "prompt_cache_breakpoint" in part
         if part.get("type") in _TEXT_PARTS:
             if type(part.get("text")) is not str:
                 raise wrong_type(f"{where}[].text", "a string")

@@ -58,7 +58,7 @@ class Chat(ConversationApi):
             or type(body.get("tool_choice") or body.get("function_call")) is dict,
             tool_required=body.get("tool_choice") == "required",
             tier=as_text(body.get("service_tier")),
-            long_cache=asks_long_cache(raw),
+            long_cache=asks_long_cache(body, raw, media),
             session=as_text(body.get("session_id") or body.get("litellm_session_id")),
         )  # fmt: skip
 
@@ -133,29 +133,42 @@ def _wants_usage(view: View) -> bool:
 
 
 def _read_turns(messages: list[Any], media: Media) -> list[Turn]:
+    # This runs over the whole history at every step, so the common shapes take no further calls.
     turns = []
     for index, message in enumerate(messages):
         if type(message) is not dict or type(name := message.get("role")) is not str:
             raise wrong_type(f"messages[{index}]", "an object with a role")
         role, text, has_media = _ROLES.get(name, "user"), message.get("content"), False
-        if type(text) is not str:
-            text, has_media = ("", False) if text is None else content_text(text, media, f"messages[{index}].content")
-        if role == "assistant":
-            if type(message.get("tool_calls") or []) is not list:
-                raise wrong_type(f"messages[{index}].tool_calls", "an array")
+        if text is None:
+            text = ""
+        elif type(text) is not str:
+            text, has_media = content_text(text, media, f"messages[{index}].content")
+        if "cache_control" in message:
+            media.cache_marks = True
+        if role != "assistant":
+            id = message.get("tool_call_id")
+            turns.append(Turn(role, text, index, (), id if type(id) is str else "", False, has_media))
+        elif type(message.get("tool_calls") or []) is list:
             turns.append(Turn(role, text, index, _read_calls(message)))
         else:
-            turns.append(Turn(role, text, index, (), as_text(message.get("tool_call_id")), False, has_media))
+            raise wrong_type(f"messages[{index}].tool_calls", "an array")
     return turns
 
 
 def _read_calls(message: Json) -> tuple[ToolCall, ...]:
-    calls = []
-    for call in as_dicts(message.get("tool_calls")):
-        custom = call.get("custom")
-        details = as_dict(custom or call.get("function"))
-        arguments = as_json_text(details.get("input" if custom else "arguments"))
-        calls.append(ToolCall(as_text(call.get("id")), as_text(details.get("name")), arguments, bool(custom)))
+    listed, calls = message.get("tool_calls"), []
+    for call in listed if type(listed) is list else ():
+        try:
+            id, name, arguments = call["id"], call["function"]["name"], call["function"]["arguments"]
+        except (KeyError, TypeError):
+            id = name = arguments = None
+        if type(id) is type(name) is type(arguments) is str:
+            calls.append(ToolCall(id, name, arguments))
+        elif type(call) is dict:
+            custom = call.get("custom")
+            details = as_dict(custom or call.get("function"))
+            arguments = as_json_text(details.get("input" if custom else "arguments"))
+            calls.append(ToolCall(as_text(call.get("id")), as_text(details.get("name")), arguments, bool(custom)))
     if not calls and (legacy := as_dict(message.get("function_call"))):
         calls.append(ToolCall("", as_text(legacy.get("name")), as_json_text(legacy.get("arguments"))))
     return tuple(calls)

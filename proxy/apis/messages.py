@@ -59,7 +59,7 @@ class Messages(ConversationApi):
             or as_dict(body.get("tool_choice")).get("type") == "tool",
             tool_required=as_dict(body.get("tool_choice")).get("type") == "any",
             tier=as_text(body.get("speed")),
-            long_cache=asks_long_cache(raw),
+            long_cache=asks_long_cache(body, raw, media),
         )  # fmt: skip
 
     def changes(self, view: View, sending: Sending) -> Json:

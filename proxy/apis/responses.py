@@ -54,7 +54,7 @@ class Responses(ConversationApi):
             or type(body.get("tool_choice")) is dict,
             tool_required=body.get("tool_choice") == "required",
             tier=as_text(body.get("service_tier")),
-            long_cache=asks_long_cache(raw),
+            long_cache=asks_long_cache(body, raw, media),
             session=conversation,
             references=tuple(references),
             stored_prompt=as_text(as_dict(body.get("prompt")).get("id")),

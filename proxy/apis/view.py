@@ -35,6 +35,7 @@ class Turn(Struct, gc=False):
 
 
 class Media(Struct):
+    cache_marks: bool = False
     images: int = 0
     audio: bool = False
     inline_bytes: int = 0  # base64, which says little about tokens

@@ -8,7 +8,6 @@ from msgspec import Struct
 
 class ActionPrint(Struct, array_like=True, gc=False):
     whole: int
-    tool: int
     words: bytes  # a sample of 16-bit hashes, to tell how alike two texts are
     thought: bytes
 

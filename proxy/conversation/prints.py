@@ -14,6 +14,7 @@ from proxy.conversation.steps import OBSERVATION
 
 SAMPLED_WORDS = 24
 _SHORT = 600  # characters: only a result this short, or the two ends of a longer one, is read for its meaning
+_END = 400
 _COMPARED = 2000
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
@@ -30,25 +31,30 @@ _VOLATILE = re.compile(
     rb"(?:[mun]?s|secs?|(?:milli)?seconds?|\xc2\xb5s|(?:\xe6\xaf\xab)?\xe7\xa7\x92)(?![a-zA-Z])"
     rb"|x[0-9a-f]{8,16}))"  # a memory address
 )
-_VOLATILE_FIELD = re.compile(
-    rb"(?:(?:req(?:uest)?|trace|span|correlation)[ _-]?id|timestamp|elapsed\w{0,8}|duration\w{0,8}|latency\w{0,8}"
-    rb"|took\w{0,4}|nonce)[\"']? ?[:= ] ?[\"']?[\w.:-]{1,80}|\breq_\w{6,80}",
-    re.IGNORECASE,
-)
-_FIELD_HINTS = (b"req", b"trace", b"span", b"correl", b"stamp", b"elaps", b"durat", b"latenc", b"took", b"nonce")
+_VALUE = rb"[\"']? ?[:= ] ?[\"']?[\w.:-]{1,80}"
+# One pattern for each start, as the engine finds a literal start many times faster than a choice of them.
+_VOLATILE_FIELDS = [
+    re.compile(start + _VALUE)
+    for start in (
+        rb"req(?:uest)?[ _-]?id", rb"trace[ _-]?id", rb"span[ _-]?id", rb"correlation[ _-]?id", rb"timestamp",
+        rb"elapsed\w{0,8}", rb"duration\w{0,8}", rb"latency\w{0,8}", rb"took\w{0,4}",
+    )
+] + [re.compile(rb"req_[0-9a-z]{6,80}")]  # fmt: skip
 _SETBACK = re.compile(
-    r"\b(?:\w{0,40}(?:error|exception)|traceback|fail(?:ed|ure|s)?|fatal|invalid|denied|forbidden|unauthori[sz]ed|refused"
+    r"(?:error|exception)s?\b|\b(?:traceback|fail(?:ed|ure|s)?|fatal|invalid|denied|forbidden|unauthori[sz]ed|refused"
     r"|unable|unknown|unavailable|cannot|can't|couldn't|doesn't|not|no|nothing|missing|timeout|timed out|incorrect"
+    r"|malformed|illegal|unexpected|unsupported|unrecogni[sz]ed|undefined|rejected|aborted|exceeded|expired|blocked"
     r"|erreur|aucune?|introuvable|fehler|keine?|nicht|erro|não|errore|nessun\w?|ошибка|не|ничего)\b"
-    r"|错误|錯誤|失败|失敗|异常|无法|無法|无效|没有|沒有|未找到|找不到|不存在|エラー|ません|オラー|오류|실패|없"
+    r"|错误|錯誤|失败|失敗|异常|无法|無法|无效|没有|沒有|未找到|找不到|不存在|エラー|ません|오류|실패|없"
 )
 _NO_SETBACK = re.compile(
     r"""\b(?:no|0|without) (?:errors?|output|failures?|failed)|errors?["']?: ?(?:null|none|false|0|\[\]|"")"""
 )
-_SUCCESS = re.compile(
-    r"\b(?:ok|okay|done|true|success\w{0,8}|succeeded|complete|sent|written|wrote|set|\w{2,20}(?<!e)ed)\b"
-    r"|成功|完成|完了|已|ました|완료|성공"
+_SUCCESS = re.compile(r"\b(?:success\w{0,8}|succeeded|(?:has|have) been)\b|成功|성공")
+_BRIEF_SUCCESS = re.compile(
+    r"\b(?:ok|okay|done|true|complete|sent|written|wrote|set|\w{2,20}(?<!e)ed)\b|完成|完了|已|ました|완료"
 )
+_BRIEF_WORDS = 20
 
 
 def canonical(text: str) -> bytes:
@@ -59,12 +65,24 @@ def canonical(text: str) -> bytes:
     return raw
 
 
-def _steady(raw: bytes, *, times: bool) -> int:
+def steady(result: str) -> bytes:
+    """Without times, durations and request ids. In a long result we look for their names only at its two ends."""
+    raw = canonical(result)
+    parts = [raw] if len(raw) <= 2 * _SHORT else [raw[:_END], raw[_END:-_END], raw[-_END:]]
+    for at in {0, len(parts) - 1}:
+        parts[at] = _without_volatile_fields(parts[at])
+    return _VOLATILE.sub(b"", b"".join(parts))
+
+
+def _without_volatile_fields(raw: bytes) -> bytes:
     lowered = raw.lower()
-    if any(hint in lowered for hint in _FIELD_HINTS):
-        raw = _VOLATILE_FIELD.sub(b"", raw)
-    if times:
-        raw = _VOLATILE.sub(b"", raw)
+    for pattern in _VOLATILE_FIELDS:
+        if pattern.search(lowered):
+            raw = lowered = pattern.sub(b"", lowered)
+    return raw
+
+
+def _squeezed_hash(raw: bytes) -> int:
     return crc32(raw.translate(None, b" \t\r\n")) or 1
 
 
@@ -94,11 +112,9 @@ def _spelled_out(calls: Sequence[ToolCall]) -> bytes:
 
 
 def action_print(thought: str, calls: Sequence[ToolCall]) -> ActionPrint:
-    # Times in arguments stay: an agent that walks through a log hour by hour is making progress.
+    # Times and ids in arguments stay: they may be what the agent is working through.
     whole = _spelled_out(calls)
-    names = " ".join(sorted({call.name for call in calls}))
-    words = _sample(whole[:_COMPARED].decode(errors="ignore"))
-    return ActionPrint(_steady(whole, times=False), crc32(names.encode()), words, _sample(thought))
+    return ActionPrint(_squeezed_hash(whole), _sample(whole[:_COMPARED].decode(errors="ignore")), _sample(thought))
 
 
 def result_text(turn: Turn) -> str:
@@ -107,8 +123,9 @@ def result_text(turn: Turn) -> str:
     return text[label.end() :].lstrip() if label else text
 
 
-def result_print(results: Sequence[str]) -> int:
-    return crc32(array("I", sorted(_steady(canonical(text), times=True) for text in results)))
+def result_print(results: Sequence[bytes]) -> int:
+    """Of steady results, in any order."""
+    return crc32(array("I", sorted(map(_squeezed_hash, results))))
 
 
 def _gist(results: Sequence[str]) -> str:
@@ -122,22 +139,22 @@ def is_setback(results: Sequence[str]) -> bool:
     return bool(_SETBACK.search(gist) and _SETBACK.search(_NO_SETBACK.sub("", gist)))
 
 
-def setback_print(results: Sequence[str], calls: Sequence[ToolCall], action: ActionPrint) -> int:
-    echoes = set(array("H", action.words))
-    echoes.update(_hashes(_spelled_out(calls)[: 4 * _COMPARED].decode(errors="ignore")))
-    text = "\n".join(results)
-    if len(text) > 4 * _COMPARED:
-        return 0
-    steady = _VOLATILE.sub(b"", _VOLATILE_FIELD.sub(b"", canonical(text))).decode(errors="ignore")
-    return crc32(array("H", [word for word in _hashes(steady) if word not in echoes])) or 1
+def setback_print(results: Sequence[bytes], calls: Sequence[ToolCall], action: ActionPrint) -> int:
+    """Of steady results, without the words that echo the action."""
+    text, said = b"\n".join(results), _spelled_out(calls)[: 4 * _COMPARED].decode(errors="ignore")
+    if len(text) > 2 * _SHORT:  # too long to take apart word by word
+        for word in sorted(set(_WORD.findall(said[:_SHORT])), key=lambda word: (-len(word), word))[:12]:
+            text = text.replace(word.encode(), b"") if len(word) > 2 else text
+        return _squeezed_hash(text)
+    echoes = {*array("H", action.words), *_hashes(said)}
+    return crc32(array("H", [word for word in _hashes(text.decode(errors="ignore")) if word not in echoes])) or 1
 
 
-def is_acknowledgement(results: Sequence[str]) -> bool:
+def is_acknowledgement(result: str) -> bool:
     """Such as "ok" or no output: the same for every item of a batch, and no sign of being stuck."""
-    for result in results:
-        text = _TAG.sub(" ", result[: _SHORT + 1].lower())
-        if len(result) > _SHORT or not (
-            (len(text.split()) <= 2 and len(_WORD.findall(text)) <= 3) or _SUCCESS.search(text)
-        ):
-            return False
-    return True
+    if len(result) > _SHORT:
+        return False
+    text = _TAG.sub(" ", result.lower())
+    words = len(_WORD.findall(text))
+    is_bare = words <= 3 and len(text.split()) <= 2
+    return bool(is_bare or _SUCCESS.search(text) or (words <= _BRIEF_WORDS and _BRIEF_SUCCESS.search(text)))

@@ -7,6 +7,7 @@ brings probes, the most telling first.
 import re
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
+from itertools import islice
 
 from proxy.apis.view import Reply, ToolCall, Turn, View
 from proxy.conversation.prints import canonical
@@ -26,9 +27,8 @@ _WHITESPACE = b" \t\r\n"
 BY_ID, BY_TEXT, BY_TAIL, BY_RETRY, BY_RESTART = "itlrs"
 
 
-def digest(*parts: str | bytes) -> str:
-    joined = b"\0".join(part if isinstance(part, bytes) else part.encode(errors="replace") for part in parts)
-    return sha256(joined).hexdigest()[:24]
+def digest(*parts: str) -> str:
+    return sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:24]
 
 
 def id_mark(scope: str, id: str) -> str:
@@ -73,9 +73,8 @@ class Trail:
         self.is_opening = first == len(view.turns) and not view.references
         self.opening = digest(scope, *(turn.text for turn in view.turns[:first]))
         self._task = next((turn.text for turn in view.turns if turn.role != "system"), "")
-        self._assistant_turns = [
-            i for i in range(len(view.turns) - 1, first - 1, -1)[:64] if view.turns[i].role == "assistant"
-        ][:3]
+        latest_first = range(len(view.turns) - 1, first - 1, -1)
+        self._assistant_turns = list(islice((at for at in latest_first if view.turns[at].role == "assistant"), 2))
         self._hashed = sha256(scope.encode())
         self._hashed_turns = 0
 
@@ -96,7 +95,7 @@ class Trail:
         if not ids:
             probes += [Probe(self.id_mark(id), WEAK_USES, ACTIVE_SECONDS) for id in self._ids_in_text()]
             probes += map(Probe, self._transcript_probes())
-        for index in self._assistant_turns[:2]:
+        for index in self._assistant_turns:
             turn = self._turns[index]
             marks = self._tail_marks(index, gist(turn.text, turn.calls))
             probes += [Probe(mark, WEAK_USES, ACTIVE_SECONDS) for mark in marks]
@@ -135,7 +134,7 @@ class Trail:
     def _transcript_probes(self) -> list[str]:
         """Our reply may end with a turn, or wherever the client began to add to one."""
         marks: list[str] = []
-        for index in sorted(self._assistant_turns[:2] or range(len(self._turns))[-1:]):
+        for index in sorted(self._assistant_turns or range(len(self._turns))[-1:]):
             turn, own = self._turns[index], list[str]()
             if turn.role == "assistant":
                 own.append(
@@ -148,9 +147,10 @@ class Trail:
     def _tail_marks(self, index: int, said: bytes) -> list[str]:
         if not said or not index:
             return []
-        marks = [BY_TAIL + digest(self._scope, _squeezed(self._turns[index - 1].text[-1000:]), said)]
+        spoken = said.decode(errors="ignore")
+        marks = [BY_TAIL + digest(self._scope, _squeezed(self._turns[index - 1].text[-1000:]).decode(), spoken)]
         if len(said) >= 20:  # for a client that keeps only the task and the latest step
-            marks.append(BY_TAIL + digest(self._scope, said, self._task[:2000]))
+            marks.append(BY_TAIL + digest(self._scope, spoken, self._task[:2000]))
         return marks
 
     def _ids_in_text(self) -> Iterator[str]:

@@ -70,7 +70,7 @@ class Admin:
         found = await self._ledger.search(query)
         rows = await views.conversation_rows(self._runtime, found[:limit])
         if query.sort == "burn":
-            rows.sort(key=lambda row: -row["burn_usd_per_minute"])
+            rows.sort(key=lambda row: (-row["burn_usd_per_minute"], -row["last_at"]))
         return {"conversations": rows, "next_offset": query.offset + limit if len(found) > limit else None}
 
     async def _conversation(self, request: web.Request) -> Conversation:

@@ -14,6 +14,8 @@ def _script(task: str, observations: list[str]) -> str:
     step = len(observations)
     if "job" in task:
         return "Thought: It may be done by now, so I will check again.\nAction: job_status(42)"
+    if "larger" in task:
+        return "Lisbon."
     if "orders" in task:
         if step < (12 if "twelve" in task else 1000):
             return f"Thought: There are more orders to read.\nAction: read_page({step + 1})"

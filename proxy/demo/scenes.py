@@ -29,7 +29,8 @@ models:
   big-only: {price: {input: 8, output: 40}}
   small: {price: {input: 0.1, output: 0.5}}
 budgets:
-  - {name: daily, scope: all, window: day, max_usd: 100}
+  - {name: daily, scope: all, window: day, max_usd: 20}
+conversation: {restart_window: 0s}
 loops: {openings_per_minute: null}
 capture: capture.jsonl
 agents:
@@ -38,7 +39,7 @@ agents:
   auditor: {conversation: {max_usd: 0.05, downgrade_at: 50%}}
   crawler:
     conversation: {max_usd: 0.10}
-    budgets: [{name: hourly, scope: agent, window: hour, max_usd: 25}]
+    budgets: [{name: hourly, scope: agent, window: hour, max_usd: 5}]
 """
 
 

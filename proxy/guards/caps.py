@@ -3,6 +3,7 @@
 import calendar
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -34,7 +35,12 @@ class Cap(Struct, gc=False):
 
 
 def day_name(now: float) -> str:
-    return time.strftime("%Y-%m-%d", time.gmtime(now))
+    return _numbered_day(int(now // 86400))
+
+
+@lru_cache(maxsize=2)
+def _numbered_day(day: int) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(day * 86400))
 
 
 def window_of(window: str, now: float) -> tuple[str, float]:

@@ -65,9 +65,16 @@ def observe(memory: Memory, step: Step, loops: Loops, tool_seconds: float) -> in
     if action is None:
         return 0
     results = [prints.result_text(turn) for turn in turns]
+    steady = [prints.steady(result) for result in results]
+    if len(results) == 1 and sum(memory.cycles[:1]) >= 2:
+        # Some frameworks add a warning of their own to a result that keeps coming back.
+        plain = results[0].rpartition("\n\n")[0]
+        if prints.result_print([prints.steady(plain)]) == memory.steps[-1].result:
+            results, steady = [plain], [prints.steady(plain)]
     failed = any(turn.failed for turn in turns) or prints.is_setback(results)
-    setback = prints.setback_print(results, calls, action) if failed else 0
-    latest = StepPrint(action, prints.result_print(results), setback)
+    latest = StepPrint(
+        action, prints.result_print(steady), prints.setback_print(steady, calls, action) if failed else 0
+    )
     # We can't compare pictures, so one is always news.
     is_news = tool_seconds >= WAITING_SECONDS or any(turn.has_media for turn in turns)
     _follow_cycles(memory, latest)
@@ -124,7 +131,7 @@ def _weigh_variation(memory: Memory, latest: StepPrint, results: list[str]) -> i
     if not same:
         return 0
     nearest = min(same)
-    acknowledged = not latest.setback and prints.is_acknowledgement(results)
+    acknowledged = not latest.setback and all(map(prints.is_acknowledgement, results))
     if acknowledged and not prints.only_adds(same[nearest].words, action.words):
         return 0
     same_thought = any(prints.likeness(action.thought, other.thought) >= ALIKE_THOUGHTS for other in same.values())

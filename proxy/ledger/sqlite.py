@@ -26,9 +26,9 @@ from proxy.ledger.contract import (
     Tally,
     output_room,
 )
+from proxy.ledger.sqlite_accounts import ADD_TOTAL, COLUMNS
 from proxy.ledger.sqlite_file import SqliteFile
 
-_BALANCE = "nanousd, tokens, steps, held_nanousd, held_tokens, holds"
 _CONVERSATION = (
     "c.key, agent, label, opening, started_at, last_at, c.expires_at, status, model, burn_nanousd, memory, halted, "
     "granted_nanousd, resumes"
@@ -41,7 +41,6 @@ _FIND_MARK = f"""
     SELECT taken, at, {_CONVERSATION} FROM marks m CROSS JOIN conversations c ON c.key = m.conversation
     WHERE m.key = ?1 AND m.expires_at > ?2 AND c.expires_at > ?2 AND (?3 = 0 OR uses < ?3) AND last_at >= ?4
     ORDER BY taken, at DESC LIMIT 1"""
-_ADD_TOTAL = "INSERT INTO totals VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET value = value + excluded.value"
 _ORDER = {"recent": "last_at", "spend": "a.nanousd", "burn": "burn_nanousd"}
 _STATUS = {
     "": "1",
@@ -59,6 +58,8 @@ class SqliteLedger(Ledger):
         self._clock = clock
         self._file = SqliteFile(path)
         self._sql = self._file.db.execute
+        self._accounts = self._file.accounts
+        self._balance = self._accounts.balance
         self._owner = secrets.token_hex(8)
         self._swept_to: dict[str, Any] = dict.fromkeys(_SWEPT, -1)  # in SQLite a number sorts before any text
         self._last_mark_at = 0.0
@@ -106,12 +107,6 @@ class SqliteLedger(Ledger):
         )
         return Conversation(*row[2:])
 
-    def _balance(self, account: str, now: float) -> Balance:
-        row = self._sql(
-            f"SELECT {_BALANCE} FROM accounts WHERE key = ? AND (expires_at > ? OR holds > 0)", (account, now)
-        ).fetchone()
-        return Balance(*row) if row else Balance()
-
     def _save(self, c: Conversation) -> None:
         self._sql(
             _SAVE_CONVERSATION,
@@ -142,19 +137,7 @@ class SqliteLedger(Ledger):
                 b.held_nanousd += nanousd
                 b.held_tokens += tokens
                 b.holds += 1
-                self._sql(
-                    "REPLACE INTO accounts VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-                    (
-                        limit.account,
-                        b.nanousd,
-                        b.tokens,
-                        b.steps,
-                        b.held_nanousd,
-                        b.held_tokens,
-                        b.holds,
-                        limit.expires_at,
-                    ),
-                )
+                self._accounts.put(limit.account, b, limit.expires_at)
         return Grant(granted, balances)
 
     async def settle(self, settlement: Settlement) -> dict[str, Balance]:
@@ -181,19 +164,21 @@ class SqliteLedger(Ledger):
             return {}
         self._sql("DELETE FROM holds WHERE key = ?", (settlement.hold,))
         accounts, held_nanousd, held_tokens, period, total = row
-        balances = {}
-        for account in accounts.split("\n"):
-            self._sql(
-                "UPDATE accounts SET nanousd = nanousd + ?, tokens = tokens + ?, steps = steps + ?, holds = holds - 1, "
-                "held_nanousd = held_nanousd - ?, held_tokens = held_tokens - ? WHERE key = ?",
-                (settlement.nanousd, settlement.tokens, settlement.steps, held_nanousd, held_tokens, account),
-            )
-            balances[account] = self._balance(account, 0)
+        balances = {account: self._balance(account, 0) for account in accounts.split("\n")}
+        for account, b in balances.items():
+            b.nanousd += settlement.nanousd
+            b.tokens += settlement.tokens
+            b.steps += settlement.steps
+            b.held_nanousd -= held_nanousd
+            b.held_tokens -= held_tokens
+            b.holds -= 1
+            self._accounts.put(account, b)
         if settlement.nanousd:
-            self._sql(_ADD_TOTAL, (period, total, settlement.nanousd, NEVER))
+            self._accounts.costs[period, total] += settlement.nanousd
         return balances
 
     def _has_twin(self, conversation: Conversation, since: float) -> bool:
+        self._accounts.flush()
         twin = self._sql(
             "SELECT 1 FROM (SELECT key, status, last_at FROM conversations WHERE opening = ? ORDER BY started_at DESC "
             "LIMIT 1000) c LEFT JOIN accounts a USING (key) "
@@ -232,6 +217,7 @@ class SqliteLedger(Ledger):
 
     def _sweep(self, table: str) -> bool:
         """Whether this stretch had expired rows, and more of the table is left."""
+        self._accounts.flush()
         start = self._swept_to[table]
         row = self._sql(
             f"SELECT key FROM {table} WHERE key > ? ORDER BY key LIMIT 1 OFFSET {_SWEEP_ROWS}", (start,)
@@ -265,7 +251,7 @@ class SqliteLedger(Ledger):
 
     async def accounts(self, prefix: str) -> dict[str, Balance]:
         rows = await self._file.read(
-            f"SELECT key, {_BALANCE} FROM accounts WHERE key >= ?1 AND key < ?1 || '~' AND expires_at > ?2 "
+            f"SELECT key, {COLUMNS} FROM accounts WHERE key >= ?1 AND key < ?1 || '~' AND expires_at > ?2 "
             "ORDER BY nanousd DESC LIMIT 1000",
             (prefix, self.now()),
         )
@@ -283,7 +269,7 @@ class SqliteLedger(Ledger):
         join = "LEFT JOIN accounts a USING (key)" if query.sort == "spend" else ""
         rows = await self._file.read(
             f"SELECT c.key FROM conversations c {join} WHERE c.expires_at > ?1 AND last_at >= ?2 AND ?3 IN ('', agent) "
-            f"AND {_STATUS[query.status]} ORDER BY {_ORDER[query.sort]} DESC, c.key DESC LIMIT ?4 OFFSET ?5",
+            f"AND {_STATUS[query.status]} ORDER BY {_ORDER[query.sort]} DESC, last_at DESC, c.key LIMIT ?4 OFFSET ?5",
             (self.now(), query.active_since, query.agent, query.limit, query.offset),
         )
         found = {conversation.id: conversation for conversation in await self.conversations([row[0] for row in rows])}
@@ -319,7 +305,7 @@ class SqliteLedger(Ledger):
             self._file.db.executemany("INSERT INTO calls VALUES (NULL, ?, ?, ?)", history.calls)
             expiry = history.brief_periods
             self._file.db.executemany(
-                _ADD_TOTAL, [(*key, value, expiry.get(key[0], NEVER)) for key, value in history.totals.items()]
+                ADD_TOTAL, [(*key, value, expiry.get(key[0], NEVER)) for key, value in history.totals.items()]
             )
 
         await self._file.write(write)

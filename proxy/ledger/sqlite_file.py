@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from proxy.ledger.contract import LedgerUnavailable, LedgerUnusable
+from proxy.ledger.sqlite_accounts import Accounts
 
 APPLICATION_ID = 0x4C465553  # "LFUS"
 LOCK_PATIENCE_SECONDS = 2
@@ -115,6 +116,7 @@ class SqliteFile:
                 f"{path} is corrupt or not a ledger ({error}). It was left untouched: restore a backup, "
                 "or move it away to start with no spend on record"
             ) from None
+        self.accounts = Accounts(self.db)
         self._read_thread, self._checkpoint_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._queue: list[tuple[Callable[..., Any], tuple[Any, ...], asyncio.Future[Any]]] = []
         self._locked_since: float | None = None
@@ -131,8 +133,10 @@ class SqliteFile:
         try:
             self.db.execute("BEGIN IMMEDIATE")
             results = [operation(*arguments) for operation, arguments, _ in self._queue]
+            self.accounts.flush()
             self.db.execute("COMMIT")
         except Exception as error:
+            self.accounts.forget()
             with suppress(sqlite3.Error):
                 self.db.execute("ROLLBACK")
             if not self._will_retry(error):

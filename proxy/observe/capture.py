@@ -8,7 +8,7 @@ from pathlib import Path
 from proxy.apis.body import encode
 from proxy.apis.view import Reply, View
 from proxy.conversation.prints import result_text
-from proxy.conversation.steps import read_action, step_inside, steps_backwards
+from proxy.conversation.steps import THOUGHT, read_action, step_inside, steps_backwards
 from proxy.guards.judge import Standing
 from proxy.observe.decision import Decision
 from proxy.observe.lines import LineWriter
@@ -55,7 +55,7 @@ def step_texts(view: View, reply: Reply | None, secrets: Iterable[str]) -> dict[
             call.arguments if call.freeform and not call.id else f"{call.name} {call.arguments}"
             for call in action.calls
         )
-        texts |= {"thought": action.thought, "answer" if action.is_speech else "action": said}
+        texts |= {"thought": THOUGHT.sub("", action.thought, 1), "answer" if action.is_speech else "action": said}
     return {name: _without(secrets, text).strip()[:_SHOWN_CHARS] for name, text in texts.items() if text.strip()}
 
 

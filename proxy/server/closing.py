@@ -80,7 +80,8 @@ async def _save(call: Call, settlement: Settlement) -> None:
     conversation, now = call.conversation, call.runtime.books.ledger.now()
     assert conversation
     fading = max(0.0, 1 - (now - conversation.last_at) / BURN_SECONDS)
-    conversation.burn_nanousd = int(conversation.burn_nanousd * fading) + call.decision.nanousd
+    burn = int(conversation.burn_nanousd * fading) + call.decision.nanousd
+    conversation.burn_nanousd = burn if conversation.status == "running" else 0  # so that live runs are listed first
     conversation.last_at, conversation.memory = now, pack(call.memory)
     conversation.model = call.decision.answered_by or conversation.model or call.decision.label
     settlement.conversation, settlement.marks = conversation, call.marks

@@ -1,6 +1,7 @@
 """The connection to upstreams, and the one place where headers cross."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 import aiohttp
 from multidict import CIMultiDict
@@ -82,6 +83,11 @@ def reply_headers(upstream: Mapping[str, str], secrets: Iterable[str]) -> CIMult
     return headers
 
 
+@lru_cache(maxsize=64)
+def _timeout(connect: float | None) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(connect=connect)
+
+
 async def send(
     session: aiohttp.ClientSession,
     method: str,
@@ -99,7 +105,7 @@ async def send(
         allow_redirects=False,
         ssl=endpoint.tls,
         proxy=endpoint.proxy,
-        timeout=aiohttp.ClientTimeout(connect=connect_timeout),
+        timeout=_timeout(connect_timeout),
     )
 
 

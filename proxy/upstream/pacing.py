@@ -123,7 +123,7 @@ class BackoffGate(Gate):
     """After a 429, everyone waits as asked. Calls then resume at the rate that was accepted just before it, and that
     rate grows slowly until the next 429, or until a calm minute ends the pacing."""
 
-    GROWTH_A_SECOND = 1.02
+    GROWTH_A_SECOND = 1.004  # each 429 costs everyone a pause, so the limit is not tried often
     CALM_SECONDS = 60
     _ENOUGH_TO_JUDGE = 5
 
@@ -155,7 +155,7 @@ class BackoffGate(Gate):
             seconds = max(0.01, sent[-1] - sent[0]) if self._rejected < len(sent) / 2 else seconds
         accepted = len(sent) - self._rejected
         before = self._rate_at(now) if now - self._resumed_at < self.CALM_SECONDS else None
-        rate = accepted / seconds
+        rate = 0.97 * accepted / seconds
         self._unsure = before is None and accepted < self._ENOUGH_TO_JUDGE
         self._rate = max(
             2 if self._unsure else 0.05, rate if before is None else min(0.95 * before, max(rate, 0.8 * before))

@@ -67,7 +67,8 @@ def drive(request, start, provider, tmp_path):
         """A policy of None goes straight to the provider."""
 
         def brain(seen):
-            if "give your final answer now, in plain text" in seen.text:
+            has_no_tools = speak is native and not seen.body.get("tools")
+            if has_no_tools or "give your final answer now, in plain text" in seen.text:
                 return Say(ANSWER)
             return replace(speak(job_at(len(provider.seen))), tokens=tokens)
 
@@ -104,8 +105,14 @@ async def test_a_healthy_run_is_the_same_and_one_conversation(drive, provider):
     assert [(row["steps"], row["status"]) for row in conversations] == [(9, "finished")]
 
 
-async def test_a_loop_ends_within_8_upstream_calls(drive, provider):
-    result, conversations = await drive({}, lambda number: "42")
+async def test_an_exact_repeat_ends_within_8_upstream_calls(drive, provider):
+    """CrewAI wraps this one up by itself, at the same step."""
+    await drive({}, lambda number: "42")
+    assert len(provider.seen) <= 8
+
+
+async def test_an_alternating_loop_is_stopped_within_8_upstream_calls(drive, provider):
+    result, conversations = await drive({}, lambda number: str(number % 2))
     assert "loopfuse stopped this run" in result["error"]
     assert ([row["code"] for row in conversations], len(provider.seen) <= 8) == (["loop_detected"], True)
 
@@ -117,5 +124,5 @@ async def test_a_cap_holds_restarts_included(drive, provider):
 
 
 async def test_a_last_answer_ends_the_run_cleanly(drive, provider):
-    result, _ = await drive({"on_stop": "answer"}, lambda number: "42")
+    result, _ = await drive({"on_stop": "answer"}, lambda number: str(number % 2))
     assert (result, len(provider.seen) <= 8) == ({"output": ANSWER}, True)

@@ -214,3 +214,8 @@ def work_to_judge(steps):
 
 def test_judging_takes_work_linear_in_the_request():
     assert work_to_judge(2000) <= 10 * work_to_judge(200)
+
+
+def test_a_frameworks_own_warning_hides_no_loop():
+    steps = [("status", {}, "pending" + "\n\nYou keep calling this tool." * (n == 3)) for n in range(20)]
+    assert verdict(steps).stopped_at == verdict([steps[0]] * 20).stopped_at

@@ -36,7 +36,7 @@ function budget({ name, agent, scope, window, share, spent_usd: spent, max_usd: 
   const whose = agent || (scope === "all" ? "everyone" : accounts.length > 1 ? `top ${scope}` : `each ${scope}`);
   const tone = share >= 0.9 ? "bad" : share >= 0.7 ? "warn" : "good";
   return el(".item",
-    el(".row.spread", el("span", el("b", name), el("span.muted", ` ${whose}, ${window === "total" ? "in all" : `this ${window}`}`)),
+    el(".row.spread", el("span", el("b", name), el("span.muted", ` ${whose}, ${{ total: "in all", day: "today" }[window] ?? `this ${window}`}`)),
       el("span.number", cap === null ? usd(spent) : `${usd(spent)} of ${usd(cap)}`)),
     cap !== null && el(".bar", { role: "meter", "aria-label": name, "aria-valuenow": Math.round(share * 100) }, sized(el(`i.${tone}`), "width", share)));
 }

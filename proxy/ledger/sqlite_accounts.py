@@ -1,0 +1,44 @@
+"""Accounts within one SQLite transaction. Many calls share a budget, and it is read and written once for all."""
+
+import sqlite3
+from collections import defaultdict
+
+from msgspec.structs import astuple, replace
+
+from proxy.ledger.contract import NEVER, Balance
+
+COLUMNS = "nanousd, tokens, steps, held_nanousd, held_tokens, holds"
+ADD_TOTAL = "INSERT INTO totals VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET value = value + excluded.value"
+
+
+class Accounts:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        self._read: dict[str, tuple[Balance, float]] = {}  # with its expiry
+        self._changed: set[str] = set()
+        self.costs: defaultdict[tuple[str, str], int] = defaultdict(int)
+
+    def balance(self, account: str, now: float) -> Balance:
+        """A copy, which the caller may change and `put` back."""
+        if account not in self._read:
+            row = self._db.execute(f"SELECT {COLUMNS}, expires_at FROM accounts WHERE key = ?", (account,)).fetchone()
+            self._read[account] = (Balance(*row[:6]), row[6]) if row else (Balance(), 0)
+        balance, expires_at = self._read[account]
+        return replace(balance) if expires_at > now or balance.holds else Balance()
+
+    def put(self, account: str, balance: Balance, expires_at: float | None = None) -> None:
+        self._read[account] = replace(balance), self._read[account][1] if expires_at is None else expires_at
+        self._changed.add(account)
+
+    def flush(self) -> None:
+        if self._changed:
+            rows = [(account, *astuple(self._read[account][0]), self._read[account][1]) for account in self._changed]
+            self._db.executemany("REPLACE INTO accounts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        if self.costs:
+            self._db.executemany(ADD_TOTAL, [(*key, nanousd, NEVER) for key, nanousd in self.costs.items()])
+        self.forget()
+
+    def forget(self) -> None:
+        self._read.clear()
+        self._changed.clear()
+        self.costs.clear()
