@@ -50,7 +50,7 @@ time.sleep(1e6)
 """
 
 
-@dataclass
+@dataclass(eq=False)
 class Contender:
     name: str
     process: subprocess.Popen[bytes]

@@ -1,7 +1,7 @@
 """A provider that costs next to nothing to run, on bare sockets. It echoes each request's nonce and keeps a bill.
 
 A request's last `#nonce#` may carry orders: `#nonce chunks seconds#` streams, and a nonce that starts with
-`fail`, `limit` or `cut` meets that fault.
+`fail`, `limit` or `cut` meets that fault. A request without a nonce gets the bills.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ _END = b"data: " + _HEAD % b".chunk" + b'],"usage":%s}\n\ndata: [DONE]\n\n'
 
 
 class Mock(asyncio.Protocol):
-    bill = 0
+    bills = [0, 0]  # for replies that are read whole, and for streams that someone will cut  # noqa: RUF012
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         self.transport, self.buffer, self.needed = transport, bytearray(), 0
@@ -35,7 +35,7 @@ class Mock(asyncio.Protocol):
         if self.needed and len(self.buffer) >= self.needed:
             orders = _ORDERS.findall(self.buffer, max(0, self.needed - 1500))
             self.buffer, self.needed = bytearray(), 0
-            self.answer(*orders[-1]) if orders else self.send(200, b"%d" % Mock.bill)
+            self.answer(*orders[-1]) if orders else self.send(200, b"[%d,%d]" % tuple(Mock.bills))
 
     def send(self, status: int, body: bytes, headers: bytes = b"") -> None:
         head = b"HTTP/1.1 %d X\r\nContent-Type: application/json\r\nContent-Length: %d\r\n%s\r\n"
@@ -53,9 +53,9 @@ class Mock(asyncio.Protocol):
         if nonce.startswith((b"fail", b"limit")) and os.urandom(1) < b"\x80":
             status = 500 if nonce.startswith(b"fail") else 429
             return self.send(status, b'{"error":{"message":"trouble"}}', b"retry-after-ms: 1\r\n")
-        Mock.bill += min(self.size // 4, 500_000) * NANOUSD_IN
+        Mock.bills[nonce.startswith((b"cut", b"leave"))] += min(self.size // 4, 500_000) * NANOUSD_IN
         if not chunks:
-            Mock.bill += TOKENS_OUT * NANOUSD_OUT
+            Mock.bills[nonce.startswith((b"cut", b"leave"))] += TOKENS_OUT * NANOUSD_OUT
             return self.send(200, _REPLY % (os.urandom(12).hex().encode(), nonce, self.usage(TOKENS_OUT)))
         self.transport.write(
             b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -65,7 +65,7 @@ class Mock(asyncio.Protocol):
     def stream(self, nonce: bytes, number: int, chunks: int, seconds: float, start: float) -> None:
         if self.transport.is_closing() or (number == 3 and nonce.startswith(b"cut")):
             return self.transport.close()
-        Mock.bill += NANOUSD_OUT
+        Mock.bills[nonce.startswith((b"cut", b"leave"))] += NANOUSD_OUT
         if number < chunks:
             data = _CHUNK % (b"w%d" % number, b"null")
             self.transport.write(b"%x\r\n%s\r\n" % (len(data), data))

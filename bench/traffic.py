@@ -39,8 +39,8 @@ def nonce() -> str:
 
 
 class Conversation:
-    def __init__(self, size: Size, model: str, step: int = 0) -> None:
-        self.size, self.model = size, model
+    def __init__(self, size: Size, model: str, step: int = 0, fault: str = "") -> None:
+        self.size, self.model, self.fault = size, model, fault
         self.begin()
         for _ in range(step):
             self.add(
@@ -52,7 +52,7 @@ class Conversation:
             )
 
     def begin(self) -> None:
-        self.step, self.nonce = 0, nonce()
+        self.step, self.nonce = 0, self.fault + nonce()
         opening = [{"role": "system", "content": "You fix bugs."}, {"role": "user", "content": f"Fix #{self.nonce}#"}]
         self.start = bytearray(
             json.dumps({"model": self.model, "messages": opening}, separators=(",", ":"))[:-2].encode()

@@ -33,7 +33,7 @@ def note_reply(call: Call, reply: Reply) -> None:
     else:
         lasting, brief = call.trail.marks(reply, echoes_ids=call.echoes_ids)
     call.marks += [Mark(key, conversation.expires_at) for key in lasting] + [
-        Mark(key, now + ACTIVE_SECONDS) for key in brief
+        Mark(key, min(conversation.expires_at, now + ACTIVE_SECONDS)) for key in brief
     ]
     if judge.is_empty(reply) or call.watch.reason == "left":
         _expect_retry(call, now)

@@ -1,0 +1,140 @@
+"""Every policy, command and Python example in the docs is loaded or run here."""
+
+import asyncio
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+import pytest
+from pydantic_core import PydanticUndefined
+
+from proxy.policy.explain import section_of
+from proxy.policy.load import parse_policy
+from proxy.policy.schema import Policy, Rules, Section
+from proxy.policy.values import duration_text, parse_duration
+from tests.support.histories import messages, useful
+from tests.support.proxies import TOKEN, command_environment, loopfuse
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ALL_TEXT = "\n".join(page.read_text() for page in PAGES)
+
+
+def blocks(language, text=ALL_TEXT):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def mentions(annotation, test):
+    return test(annotation) or any(mentions(inner, test) for inner in get_args(annotation))
+
+
+def options_of(annotation):
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [option for inner in get_args(annotation) for option in options_of(inner)]
+
+
+def shown(field):
+    value = field.default
+    if value is PydanticUndefined:
+        return "" if field.default_factory else "required"
+    if value is not None and mentions(
+        field.rebuild_annotation(), lambda part: getattr(part, "func", None) is parse_duration
+    ):
+        return f"`{duration_text(value)}`"
+    text = str(value) if isinstance(value, str) else json.dumps(value, default=int)
+    return text if len(text) > 60 else f"`{text}`"
+
+
+def key_rows(section, prefix, done):
+    for name, field in section.model_fields.items():
+        inner = section_of(field.annotation)
+        if prefix and name in Rules.model_fields and issubclass(section, Rules):
+            continue
+        about, options = " ".join((field.description or "").split()), options_of(field.annotation)
+        about += f" One of {', '.join(f'`{option}`' for option in options)}." * (len(options) > 1)
+        about += f" As `{done[inner]}`." if inner in done else ""
+        if about:
+            yield f"| `{prefix}{name}` | {shown(field)} | {about.strip()} |"
+        if inner and issubclass(inner, Section) and inner not in done:
+            done[inner] = prefix + name + {dict: ".*", tuple: "[]"}.get(get_origin(field.annotation), "")
+            yield from key_rows(inner, f"{done[inner]}.", done)
+
+
+def test_the_table_of_policy_keys_is_the_codes():
+    page = ROOT / "docs" / "policy.md"
+    head, marker, table = page.read_text().partition(" -->\n")
+    wanted = "\n".join(["", "| Key | Default | Meaning |", "|---|---|---|", *key_rows(Policy, "", {}), ""])
+    if os.environ.get("UPDATE_DOCS"):
+        page.write_text(head + marker + (table := wanted))
+    assert table == wanted
+
+
+@pytest.mark.parametrize("text", blocks("yaml"), ids=range(len(blocks("yaml"))))
+def test_policies_load(text):
+    assert parse_policy(text.encode()).model_fields_set
+
+
+@pytest.mark.parametrize("code", blocks("python"), ids=range(len(blocks("python"))))
+async def test_python_examples_run(code, start, tmp_path):
+    proxy = await start()
+    variables = command_environment(tmp_path, OPENAI_API_KEY="sk-any")
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", code.replace("http://127.0.0.1:8787", proxy.url), env=variables
+    )
+    assert (await process.wait(), await proxy.metric("requests_total")) == (0, 1)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks("sh", page.read_text())], ids=lambda page: page.name)
+async def test_commands_run(page, start, provider, tmp_path, request):
+    proxy = await start()
+    id = (await proxy.chat()).conversation
+    (tmp_path / "agent.py").write_text("")
+    (tmp_path / "runs.jsonl").write_text(json.dumps({"messages": messages(useful(3))}))
+    if "loopfuse init" not in page.read_text():
+        (tmp_path / "loopfuse.yaml").write_text("version: 1")
+    variables = {
+        "LOOPFUSE_URL": proxy.url,
+        "LOOPFUSE_ADMIN_TOKEN": TOKEN,
+        "LOOPFUSE_PORT": "0",
+        "LOOPFUSE_UPSTREAM": provider.url,
+    }
+    for line in "".join(blocks("sh", page.read_text())).splitlines():
+        if "redis://" in line:
+            line = re.sub(r"redis://\S+", request.getfixturevalue("redis_server").url, line)
+        line = line.replace(" ID", f" {id}").replace(" python ", f" {sys.executable} ")
+        program, *arguments = shlex.split(line.replace("http://localhost:11434/v1", provider.url), comments=True)
+        if program == "make":  # the targets run this very suite, or never end
+            assert subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, capture_output=True).returncode == 0
+        elif arguments[0] == "serve" or "--keep" in arguments:
+            process = await asyncio.create_subprocess_exec(
+                sys.executable, "-m", "proxy", *arguments, cwd=tmp_path, stdout=subprocess.PIPE,
+                env=command_environment(tmp_path, **variables),
+            )  # fmt: skip
+            await process.stdout.readuntil(b"/dashboard")
+            process.terminate()
+            assert await process.wait() == 0
+        else:
+            status, _, err = await loopfuse(tmp_path, *arguments, **variables)
+            assert (program, status) == ("loopfuse", 0), err
+
+
+def test_links_and_make_targets_exist():
+    for page in PAGES:
+        for path, _, anchor in re.findall(r"\]\((?!http)([^)#]+)(#([^)]+))?\)", page.read_text()):
+            assert (page.parent / path).exists()
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / path).read_text().lower()
+    for target in re.findall(r"`(?:\w+=\w+ )?make ([\w-]+)", ALL_TEXT):
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+
+async def test_every_metric_and_action_is_documented(start):
+    metrics = (await (await start()).send("GET", "/metrics")).raw.decode()
+    source = "\n".join(path.read_text() for path in (ROOT / "proxy").rglob("*.py"))
+    names = re.findall(r"# TYPE loopfuse_(\w+)", metrics) + re.findall(r'(?:\.act|actions\.append)\("([\w-]+)"', source)
+    assert [name for name in names if f"`{name}`" not in ALL_TEXT] == []
