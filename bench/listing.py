@@ -16,11 +16,9 @@ from proxy.ledger.contract import Conversation, HoldRequest, Ledger, Limit, Sett
 from proxy.ledger.open import open_ledger
 
 CONVERSATIONS = 100_000
-QUERIES = (
-    "conversations?sort=recent", "conversations?sort=spend", "conversations?sort=burn&active_within=600",
-    "conversations?status=stopped", "conversations?agent=nobody", "conversations?offset=90000", "report?by=agent", "overview",
-)  # fmt: skip
-_MEMORY = pack(Memory(steps=[StepPrint(ActionPrint(2**31, bytes(24), bytes(48)), 2**31, 0)] * 12))
+_LISTINGS = ("sort=recent", "sort=spend", "sort=burn&active_within=600", "status=stopped", "agent=none", "offset=90000")
+QUERIES = (*(f"conversations?{query}" for query in _LISTINGS), "report?by=agent", "overview")
+_MEMORY = pack(Memory(steps=[StepPrint(ActionPrint(2**31, bytes(24), bytes(48)), 2**31, 2**31, 0)] * 12))
 
 
 async def add_one(ledger: Ledger) -> None:

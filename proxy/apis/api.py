@@ -50,7 +50,7 @@ class StreamReader(ABC):
 
     def saw(self, piece: str, *, prose: bool = True) -> None:
         self.started = True
-        self.partial.pieces += 1
+        self.partial.pieces += bool(piece)
         self.moves += 1
         self.partial.output_bytes += len(piece) if piece.isascii() else len(piece.encode())
         if prose:

@@ -218,19 +218,23 @@ class ChatStream(StreamReader):
     def _read_choice(self, choice: Json) -> None:
         first = not choice.get("index")
         delta = as_dict(choice.get("delta")) or {"content": choice.get("text")}
-        for key, value in delta.items():
-            if not value or key == "role":
-                continue
-            if key == "content":
-                text = _loose_text(value)
-                self.saw(text, prose=first)
-                if first:
-                    self._text.append(text)
-            elif key in ("tool_calls", "function_call"):
-                for piece in as_dicts(value) if key == "tool_calls" else [{"function": value}]:
-                    self._read_call(piece, first)
-            elif key in ("reasoning", "reasoning_content", "refusal", "audio"):
-                self.saw(as_text(value), prose=first)
+        if content := delta.get("content"):
+            text = _loose_text(content)
+            self.saw(text, prose=first)
+            if first:
+                self._text.append(text)
+        if len(delta) > 1 or not content:
+            # Some servers send the same reasoning under both of its names.
+            if (
+                aside := delta.get("reasoning")
+                or delta.get("reasoning_content")
+                or delta.get("refusal")
+                or delta.get("audio")
+            ):
+                self.saw(as_text(aside), prose=first)
+            legacy = delta.get("function_call")
+            for piece in as_dicts(delta.get("tool_calls")) or ([{"function": legacy}] if legacy else ()):
+                self._read_call(piece, first)
         if (reason := choice.get("finish_reason")) and reason != "error":
             self.started = True
             self.partial.truncated |= reason == "length"

@@ -179,6 +179,7 @@ def _read_call(item: Json) -> ToolCall | None:
 def _read_turns(items: list[Json], media: Media) -> list[Turn]:
     """One reply is several items here: reasoning, text and calls. They make one assistant turn."""
     turns: list[Turn] = []
+    calls: dict[int, list[ToolCall]] = {}  # by turn
     for index, item in enumerate(items):
         role, output = item.get("role"), item.get("output")
         if as_text(item.get("type")).endswith("_output"):
@@ -197,7 +198,9 @@ def _read_turns(items: list[Json], media: Media) -> list[Turn]:
             if role:
                 turns[-1].text = content_text(item.get("content"), media, f"input[{index}].content")[0]
             elif call := _read_call(item):
-                turns[-1].calls += (call,)
+                calls.setdefault(len(turns) - 1, []).append(call)
+    for index, made in calls.items():
+        turns[index].calls = tuple(made)
     return turns
 
 

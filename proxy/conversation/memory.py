@@ -15,6 +15,7 @@ class ActionPrint(Struct, array_like=True, gc=False):
 class StepPrint(Struct, array_like=True, gc=False):
     action: ActionPrint
     result: int
+    answer: int  # as `result`, but a short one keeps its times
     setback: int  # of an error or a miss, without the words that echo the action; else 0
 
 

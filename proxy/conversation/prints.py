@@ -14,6 +14,7 @@ from proxy.conversation.steps import OBSERVATION
 
 SAMPLED_WORDS = 24
 _SHORT = 600  # characters: only a result this short, or the two ends of a longer one, is read for its meaning
+_INCIDENTAL_TIMES = 160  # bytes
 _END = 400
 _COMPARED = 2000
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -40,15 +41,21 @@ _VOLATILE_FIELDS = [
         rb"elapsed\w{0,8}", rb"duration\w{0,8}", rb"latency\w{0,8}", rb"took\w{0,4}",
     )
 ] + [re.compile(rb"req_[0-9a-z]{6,80}")]  # fmt: skip
-_SETBACK = re.compile(
+_FAILURE = re.compile(
     r"(?:error|exception)s?\b|\b(?:traceback|fail(?:ed|ure|s)?|fatal|invalid|denied|forbidden|unauthori[sz]ed|refused"
-    r"|unable|unknown|unavailable|cannot|can't|couldn't|doesn't|not|no|nothing|missing|timeout|timed out|incorrect"
+    r"|unable|unknown|unavailable|cannot|can't|couldn't|doesn't|missing|timeout|timed out|incorrect|not success\w{0,8}"
     r"|malformed|illegal|unexpected|unsupported|unrecogni[sz]ed|undefined|rejected|aborted|exceeded|expired|blocked"
-    r"|erreur|aucune?|introuvable|fehler|keine?|nicht|erro|não|errore|nessun\w?|ошибка|не|ничего)\b"
-    r"|错误|錯誤|失败|失敗|异常|无法|無法|无效|没有|沒有|未找到|找不到|不存在|エラー|ません|오류|실패|없"
+    r"|erreur|introuvable|fehler|erro|errore|ошибка)\b"
+    r"|错误|錯誤|失败|失敗|异常|无法|無法|无效|未找到|找不到|不存在|エラー|오류|실패"
 )
-_NO_SETBACK = re.compile(
-    r"""\b(?:no|0|without) (?:errors?|output|failures?|failed)|errors?["']?: ?(?:null|none|false|0|\[\]|"")"""
+# These mean a miss only where nothing speaks of success.
+_MISS = re.compile(
+    r"\b(?:not|no|nothing|aucune?|keine?|nicht|não|nessun\w?|не|ничего)\b|没有|沒有|ません|없"
+    r"|(?:results|items|hits|matches|documents|data|rows)[\"']?: ?\[\]"
+)
+_ALL_IS_WELL = re.compile(
+    r"\b(?:no|0|without) (?:errors?|output|failures?|failed|issues|problems|warnings|violations|conflicts)"
+    r"""|errors?["']?: ?(?:null|none|false|0|\[\]|"")"""
 )
 _SUCCESS = re.compile(r"\b(?:success\w{0,8}|succeeded|(?:has|have) been)\b|成功|성공")
 _BRIEF_SUCCESS = re.compile(
@@ -136,7 +143,16 @@ def _gist(results: Sequence[str]) -> str:
 def is_setback(results: Sequence[str]) -> bool:
     """An error, or a search that found nothing."""
     gist = _gist(results).lower()
-    return bool(_SETBACK.search(gist) and _SETBACK.search(_NO_SETBACK.sub("", gist)))
+    if not (_FAILURE.search(gist) or _MISS.search(gist)):
+        return False
+    gist = _ALL_IS_WELL.sub("", gist)
+    return bool(_FAILURE.search(gist) or (_MISS.search(gist) and "success" not in gist))
+
+
+def answer_print(results: Sequence[str], steady_results: Sequence[bytes]) -> int:
+    """For comparing the results of different calls. In a short one, a time may be the very thing asked for."""
+    is_short = sum(map(len, steady_results)) < _INCIDENTAL_TIMES
+    return result_print([canonical(result) for result in results] if is_short else steady_results)
 
 
 def setback_print(results: Sequence[bytes], calls: Sequence[ToolCall], action: ActionPrint) -> int:

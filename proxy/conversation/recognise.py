@@ -36,8 +36,9 @@ def id_mark(scope: str, id: str) -> str:
 
 
 def is_telling(call_id: str) -> bool:
-    """Unlike `call_1`, which every run of some frameworks and servers has."""
-    return any(len(set(run)) >= 6 and not (run.isalpha() and run.islower()) for run in _RANDOM_RUN.findall(call_id))
+    """Unlike `call_1` or `functions.WebSearch:0`, which every run of some frameworks and servers has."""
+    runs = () if ":" in call_id else _RANDOM_RUN.findall(call_id)
+    return any(len(set(run)) >= 6 and not run.isalpha() for run in runs)
 
 
 def _squeezed(text: str) -> bytes:

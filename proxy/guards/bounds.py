@@ -10,6 +10,7 @@ from proxy.upstream.targets import Target
 # What providers add around a prompt. A turn's own JSON punctuation already pays for its role markers.
 TEMPLATE_TOKENS = 64
 TOOL_TEMPLATE_TOKENS = 600
+BUILTIN_TOOL_TOKENS = 1500
 UNKNOWN_WINDOW = 1_000_000
 _OPEN_END = 64  # bytes of closing brackets, or of a last message that the next step may extend
 _RECENT_REFERENCES = 16
@@ -35,6 +36,8 @@ class Prompt:
         view, anchor = self._view, memory.anchor
         unseen = view.media.documents > 0 or bool(view.stored_prompt)
         tokens = max(0, len(self._bytes) + self._media_extra) + (TOOL_TEMPLATE_TOKENS if view.tools else 0)
+        if view.builtin_tools:  # whose definitions the provider adds
+            tokens += BUILTIN_TOOL_TOKENS * sum(schema is None for schema in view.tools.values())
         if view.references:
             unseen |= not self._knows_references(memory)
             tokens += memory.peak_tokens

@@ -66,19 +66,19 @@ def observe(memory: Memory, step: Step, loops: Loops, tool_seconds: float) -> in
         return 0
     results = [prints.result_text(turn) for turn in turns]
     steady = [prints.steady(result) for result in results]
-    if len(results) == 1 and sum(memory.cycles[:1]) >= 2:
+    if len(results) == 1 and memory.steps and sum(memory.cycles[:1]) >= 2:
         # Some frameworks add a warning of their own to a result that keeps coming back.
         plain = results[0].rpartition("\n\n")[0]
         if prints.result_print([prints.steady(plain)]) == memory.steps[-1].result:
             results, steady = [plain], [prints.steady(plain)]
     failed = any(turn.failed for turn in turns) or prints.is_setback(results)
-    latest = StepPrint(
-        action, prints.result_print(steady), prints.setback_print(steady, calls, action) if failed else 0
-    )
+    setback = prints.setback_print(steady, calls, action) if failed else 0
+    latest = StepPrint(action, prints.result_print(steady), prints.answer_print(results, steady), setback)
+    is_speech = step.action.is_speech if step.action else not memory.awaits_result
     # We can't compare pictures, so one is always news.
     is_news = tool_seconds >= WAITING_SECONDS or any(turn.has_media for turn in turns)
     _follow_cycles(memory, latest)
-    distance = 0 if is_news else _weigh_repeat(memory, latest) or _weigh_variation(memory, latest, results)
+    distance = 0 if is_news else _weigh_repeat(memory, latest) or _weigh_variation(memory, latest, results, is_speech)
     if not distance:
         forgive(memory)
         memory.last_progress = memory.step_count
@@ -121,12 +121,14 @@ def _weigh_repeat(memory: Memory, latest: StepPrint) -> int:
     return 0
 
 
-def _weigh_variation(memory: Memory, latest: StepPrint, results: list[str]) -> int:
+def _weigh_variation(memory: Memory, latest: StepPrint, results: list[str], is_speech: bool) -> int:
     action = latest.action
     same = {
         distance: step.action
         for distance, step in enumerate(reversed(memory.steps), 1)
-        if step.result == latest.result or 0 != step.setback == latest.setback
+        if (step.answer == latest.answer or 0 != step.setback == latest.setback)
+        # A person may well say "no" or "next" again and again, to replies that differ.
+        and (not is_speech or prints.likeness(action.words, step.action.words) >= ALIKE_THOUGHTS)
     }
     if not same:
         return 0

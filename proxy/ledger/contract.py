@@ -59,6 +59,7 @@ class Conversation(Struct, gc=False):
     halted: bool = False
     granted_nanousd: int = 0
     resumes: int = 0
+    as_of: float = 0  # when the call that saved it arrived; a slow call's save never replaces a later call's
 
 
 class Mark(Struct, gc=False):

@@ -81,7 +81,8 @@ local function conversation_reply(c) return {c[1], c[4], c[5] or 0, c[6] or 0, c
 
 local function save_conversation(c, body)
   local key = P .. 'c:' .. c.id
-  call('HSET', key, 'body', body, 'expires_at', real(c.expires_at), 'last_at', real(c.last_at), 'status', c.status, 'agent', c.agent)
+  call('HSET', key, 'body', body, 'expires_at', real(c.expires_at), 'last_at', real(c.last_at), 'status', c.status, 'agent', c.agent,
+    'as_of', string.format('%.17g', c.as_of))
   expire(key, c.expires_at)
 end
 
@@ -232,8 +233,10 @@ function operations.settle()
   local balances = s.hold ~= '' and release(owner, s.hold, s.nanousd, s.tokens, s.steps) or {}
   local c = given(s.conversation)
   if c then
-    save_conversation(c, ARGV[4])
-    index_conversation(c, balance(c.id)[1])
+    if c.as_of >= (tonumber(call('HGET', P .. 'c:' .. c.id, 'as_of')) or 0) then
+      save_conversation(c, ARGV[4])
+      index_conversation(c, balance(c.id)[1])
+    end
     if s.unless_twin_since == 0 or not has_twin(c, s.unless_twin_since) then
       for _, mark in ipairs(s.marks) do leave_mark(mark, c.id) end
     end

@@ -31,12 +31,13 @@ from proxy.ledger.sqlite_file import SqliteFile
 
 _CONVERSATION = (
     "c.key, agent, label, opening, started_at, last_at, c.expires_at, status, model, burn_nanousd, memory, halted, "
-    "granted_nanousd, resumes"
+    "granted_nanousd, resumes, as_of"
 )
 _SAVE_CONVERSATION = """
-    INSERT INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0, 0, ?) ON CONFLICT DO UPDATE SET
+    INSERT INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0, 0, ?, ?) ON CONFLICT DO UPDATE SET
     last_at = excluded.last_at, expires_at = excluded.expires_at, status = excluded.status, model = excluded.model,
-    burn_nanousd = excluded.burn_nanousd, memory = excluded.memory"""
+    burn_nanousd = excluded.burn_nanousd, as_of = excluded.as_of, memory = excluded.memory
+    WHERE excluded.as_of >= as_of"""
 _FIND_MARK = f"""
     SELECT taken, at, {_CONVERSATION} FROM marks m CROSS JOIN conversations c ON c.key = m.conversation
     WHERE m.key = ?1 AND m.expires_at > ?2 AND c.expires_at > ?2 AND (?3 = 0 OR uses < ?3) AND last_at >= ?4
@@ -111,7 +112,7 @@ class SqliteLedger(Ledger):
         self._sql(
             _SAVE_CONVERSATION,
             (c.id, c.agent, c.label, c.opening, c.started_at, c.last_at, c.expires_at, c.status, c.model,
-             c.burn_nanousd, c.memory),
+             c.burn_nanousd, c.as_of, c.memory),
         )  # fmt: skip
 
     async def hold(self, request: HoldRequest) -> Grant:

@@ -24,7 +24,8 @@ MIGRATIONS = [
     ) WITHOUT ROWID;
     CREATE TABLE conversations (
         key TEXT PRIMARY KEY, agent TEXT, label TEXT, opening TEXT, started_at REAL, last_at REAL, expires_at REAL,
-        status TEXT, model TEXT, burn_nanousd INT, halted INT, granted_nanousd INT, resumes INT, memory BLOB
+        status TEXT, model TEXT, burn_nanousd INT, halted INT, granted_nanousd INT, resumes INT, as_of REAL,
+        memory BLOB
     );
     CREATE INDEX conversations_by_opening ON conversations (opening, started_at);
     CREATE TABLE marks (
@@ -44,6 +45,7 @@ MIGRATIONS = [
 ]
 
 T = TypeVar("T")
+_Write = tuple[Callable[..., Any], tuple[Any, ...], "asyncio.Future[Any]"]
 
 
 def _connect(path: Path, timeout: float) -> sqlite3.Connection:
@@ -118,7 +120,7 @@ class SqliteFile:
             ) from None
         self.accounts = Accounts(self.db)
         self._read_thread, self._checkpoint_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._queue: list[tuple[Callable[..., Any], tuple[Any, ...], asyncio.Future[Any]]] = []
+        self._queue: list[_Write] = []
         self._locked_since: float | None = None
 
     def write(self, operation: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
@@ -130,25 +132,36 @@ class SqliteFile:
         return future
 
     def _commit(self) -> None:
+        batch, self._queue = self._queue, []
+        error = self._transact(batch)
+        if error is None:
+            self._locked_since = None
+        elif self._will_retry(error):
+            self._queue = batch
+        else:
+            for write in batch:
+                # Where the fault is not the file's, it is one write's, and must not fail the others.
+                fault = (
+                    LedgerUnavailable(error) if isinstance(error, sqlite3.OperationalError) else self._transact([write])
+                )
+                if fault and not write[2].done():
+                    write[2].set_exception(LedgerUnavailable(fault) if isinstance(fault, sqlite3.Error) else fault)
+
+    def _transact(self, batch: list[_Write]) -> Exception | None:
         try:
             self.db.execute("BEGIN IMMEDIATE")
-            results = [operation(*arguments) for operation, arguments, _ in self._queue]
+            results = [operation(*arguments) for operation, arguments, _ in batch]
             self.accounts.flush()
             self.db.execute("COMMIT")
         except Exception as error:
             self.accounts.forget()
             with suppress(sqlite3.Error):
                 self.db.execute("ROLLBACK")
-            if not self._will_retry(error):
-                batch, self._queue = self._queue, []
-                for _, _, future in batch:
-                    if not future.done():
-                        future.set_exception(LedgerUnavailable(error) if isinstance(error, sqlite3.Error) else error)
-            return
-        batch, self._queue, self._locked_since = self._queue, [], None
+            return error
         for (_, _, future), result in zip(batch, results, strict=True):
             if not future.done():
                 future.set_result(result)
+        return None
 
     def _will_retry(self, error: Exception) -> bool:
         if not (isinstance(error, sqlite3.Error) and _is_locked(error)):

@@ -60,12 +60,14 @@ def _syntax_mistake(name: str, error: yaml.MarkedYAMLError) -> str:
     problem = error.problem or "unreadable"
     if "\\t" in problem:
         fix = "indent with spaces, not tabs"
+    elif "'`'" in problem:
+        fix = "remove the ``` lines"
     elif "single document" in (error.context or ""):
         fix = "remove the second ---"
     elif "alias" in problem or "alias" in (error.context or ""):
         fix = "put a value that starts with * in quotes"
     else:
-        fix = "check the indentation, the space after each colon, and that quotes and brackets close"
+        fix = "check the indentation, the plain (not no-break) space after each colon, and all quotes and brackets"
     return f"{name}:{mark.line + 1 if mark else 1}: not valid YAML ({problem}); {fix}"
 
 

@@ -98,7 +98,7 @@ class Model(Section):
 
 class UnknownModels(Section):
     price: TokenPrice | None = Field(default_factory=lambda: TokenPrice(input=Decimal(15), output=Decimal(75)))
-    """The guess for a model without a price: $15 in and $75 out. Write `unknown_models: refuse` to refuse such models."""
+    """The guess for a model without a price: $15 in, $75 out. `unknown_models: refuse` refuses such models."""
 
 
 def _refuse_means_no_price(value: Any) -> Any:

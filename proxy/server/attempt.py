@@ -53,7 +53,11 @@ async def attempt(call: Call, draft: Draft, ticket: Ticket, sending: Sending, se
         charge_stream(call, ticket, stream, None, is_step=draft.is_step)
         return Served(ticket, response.headers, stream.reader.reply(), stream.take())
     except (Failure, Interrupted, Stopped, *client.CONNECTION_ERRORS) as error:
-        trouble = as_failure(error, ticket, unknown)
+        # A provider that hangs up has stopped. Without a limit from the caller, the hold may be a whole budget.
+        is_open_ended = isinstance(error, client.CONNECTION_ERRORS) and unknown == "hold" and view.limit is None
+        trouble = as_failure(
+            error, ticket, "estimate" if is_open_ended and not isinstance(error, TimeoutError) else unknown
+        )
         billing = trouble.billing if isinstance(trouble, Failure) else unknown
         if stream:
             charge_stream(call, ticket, stream, billing)

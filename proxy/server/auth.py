@@ -25,8 +25,9 @@ class Caller:
             return f"agent-{self.profile.name}"
         return "shared" if spends_our_key else key_digest(self.key)[:16]
 
-    def scope(self, spends_our_key: bool) -> str:
-        return f"{self.identity(spends_our_key)} {self.profile.name}"
+    def scope(self, every_key_is_ours: bool) -> str:
+        """Of its conversations, which must not change with the model that a step asks for."""
+        return f"{self.identity(every_key_is_ours)} {self.profile.name}"
 
     def check_model(self, model: str) -> None:
         agent = self.profile.agent

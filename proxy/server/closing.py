@@ -20,7 +20,7 @@ def note_reply(call: Call, reply: Reply) -> None:
     assert conversation
     call.reply = reply
     if not isinstance(call.api, ConversationApi):
-        conversation.status = "finished"
+        conversation.status = "finished" if call.standing.is_new else conversation.status
         return
     hidden = call.is_named or bool(reply.references)
     action = judge.remember(reply, call.standing, call.rules, now, history_is_hidden=hidden)
@@ -29,7 +29,7 @@ def note_reply(call: Call, reply: Reply) -> None:
         call.decision.ends_run = tools.is_final(reply, action, call.rules.tools)
         conversation.status = "finished" if call.decision.ends_run else "running"
     if call.is_named:
-        lasting, brief = [call.trail.id_mark(id) for id in (*reply.references, *call.view.references[-1:])], list[str]()
+        lasting, brief = [call.trail.id_mark(id) for id in reply.references], list[str]()
     else:
         lasting, brief = call.trail.marks(reply, echoes_ids=call.echoes_ids)
     call.marks += [Mark(key, conversation.expires_at) for key in lasting] + [
@@ -84,6 +84,8 @@ async def _save(call: Call, settlement: Settlement) -> None:
     conversation.burn_nanousd = burn if conversation.status == "running" else 0  # so that live runs are listed first
     conversation.last_at, conversation.memory = now, pack(call.memory)
     conversation.model = call.decision.answered_by or conversation.model or call.decision.label
+    if isinstance(call.api, ConversationApi) and not call.standing.is_aside:
+        conversation.as_of = max(conversation.as_of, call.standing.now)
     settlement.conversation, settlement.marks = conversation, call.marks
     settlement.unless_twin_since = call.unless_twin_since
     call.balances.update(await call.runtime.books.settle(settlement))

@@ -1,10 +1,12 @@
 """Getting one reply: attempts, waits and fallbacks, under one deadline."""
 
 from collections import Counter
+from copy import copy
 
 from msgspec.structs import replace
 
 from proxy.apis.api import Sending
+from proxy.apis.chat import CHAT
 from proxy.apis.view import Reply
 from proxy.conversation.memory import Stopped
 from proxy.refusal import Refusal, busy
@@ -15,6 +17,7 @@ from proxy.server.holding import Ticket, charge, reserve, settle
 from proxy.server.queues import Congested, Turn
 from proxy.upstream import failures
 from proxy.upstream.failures import TRANSIENT, Failure, Kind
+from proxy.upstream.quirks import Quirks
 from proxy.upstream.retry import backoff
 from proxy.upstream.targets import Target
 
@@ -30,7 +33,10 @@ class _Forwarding:
         self.call, self.draft, self.health = call, draft, call.runtime.health
         self.first = draft.targets[0]
         self.left = [self.first, *filter(draft.can_serve, draft.targets[1:])]
+        self.count = len(self.left)
         self.failure: Failure | Refusal | None = None
+        self.unaffordable: Refusal | Stopped | None = None
+        self.guesses: dict[Target, Quirks] = {}  # an error may only be quoting the request, so each must prove itself
         self.failed: Counter[Target] = Counter()
         self.rate_limited: Counter[Target] = Counter()
         self.lowered: dict[Target, int] = {}
@@ -46,23 +52,24 @@ class _Forwarding:
             finally:
                 for target in self.draft.targets:
                     self.health.model(target).breaker.release(self)
-        assert self.failure
-        raise self.failure
+        reason = self.failure or self.unaffordable
+        assert reason
+        raise reason
 
     async def _try_next(self) -> Served | None:
         call, now = self.call, self.call.runtime.clock.monotonic()
-        # With every breaker open, trying is still better than failing unasked.
-        targets = [
-            t for t in self.left if call.is_shadow or self.health.model(t).breaker.admits(self, now)
-        ] or self.left
+        admitted = [t for t in self.left if call.is_shadow or self.health.model(t).breaker.admits(self, now)]
+        targets = admitted or self.left  # with every breaker open, trying is still better than failing unasked
         is_fallback = targets[0] is not self.first
         try:
             ticket = await reserve(call, self.draft, targets, replace(call.memory) if is_fallback else call.memory)
         except (Refusal, Stopped) as reason:
             code = reason.code if isinstance(reason, Refusal) else reason.stop.code
-            if not (is_fallback and code in ("budget_exceeded", "request_too_costly")):
+            if len(targets) == self.count or code not in ("budget_exceeded", "request_too_costly"):
                 raise
-            self.left.remove(targets[0])  # a dear fallback is no reason to stop the run
+            # A model that the budget covers is only out for now, which is no reason to stop the run.
+            self.left.remove(targets[0])
+            self.unaffordable = reason
             return None
         target = ticket.target
         for other in targets:
@@ -85,6 +92,8 @@ class _Forwarding:
             if not ticket.was_sent:
                 charge(call, ticket, Reply(), "nothing")
         self._record(ticket, "ok")
+        if target in self.guesses:
+            self.health.model(target).quirks = self.guesses[target]
         self._explain(ticket, sending, is_fallback)
         return served
 
@@ -96,7 +105,8 @@ class _Forwarding:
 
     def _sending(self, ticket: Ticket) -> Sending:
         call, target, view = self.call, ticket.target, ticket.shape.view
-        dialect, quirks, memory = target.endpoint.dialect, self.health.model(target).quirks, call.memory
+        dialect, memory = target.endpoint.dialect, call.memory
+        quirks = self.guesses.get(target) or self.health.model(target).quirks
         limit: int | None = ticket.output_tokens
         if limit == view.limit or (view.limit is None and ticket.output_tokens >= ticket.plan.quote.ceiling):
             limit = None
@@ -171,11 +181,12 @@ class _Forwarding:
     def _adjusts(self, ticket: Ticket, sending: Sending, failure: Failure) -> bool:
         """Whether the request can be changed so as to pass: nothing that we added may fail a call."""
         view, target, done = ticket.shape.view, ticket.target, self.adjustments
-        quirks = self.health.model(target).quirks
+        quirks = self.guesses.setdefault(target, copy(self.health.model(target).quirks))
         if len(done) >= _MOST_ADJUSTMENTS or failure.billing == "hold":
             return False
         added_options = view.stream and sending.ask_usage and "stream_options" not in view.body
-        chose_field = view.api.name == "chat" and not sending.verbatim and view.body.get(sending.limit_field) is None
+        chose_field = view.api is CHAT and not sending.verbatim and view.body.get(sending.limit_field) is None
+        chose_field &= bool(sending.limit or view.limit)
         if added_options and quirks.learn_stream_options(failure):
             done.append("options")
         elif (

@@ -24,6 +24,7 @@ from proxy.upstream.targets import Target
 
 UNSEEN_TOKENS_A_SECOND = 300  # what a model may have thought, unseen, in a reply that was cut
 MAX_WAITING = 5000
+LARGEST_HOLD = 10**14  # nanodollars or tokens, so that sums stay exact in either ledger
 _HOLD_IDS = (f"{prefix}{number}" for prefix in [secrets.token_hex(6)] for number in itertools.count())
 
 
@@ -132,6 +133,8 @@ def _ticket(call: Call, draft: Draft, targets: list[Target], memory: Memory) -> 
         if (agent := call.caller.profile.agent) and agent.max_concurrent:
             held_against.append(Limit(f"open/{conversation.agent}", now + 86400, max_holds=agent.max_concurrent))
     quote = plan.quote
+    if plan.most * max(quote.nanousd_per_token, quote.choices) > LARGEST_HOLD:
+        raise Refusal("request_too_costly", "loopfuse refused this call: its output limit times n is beyond reason.")
     label = call.runtime.metrics.model_label(quote.target)
     request = HoldRequest(
         next(_HOLD_IDS),

@@ -24,7 +24,7 @@ _PLAIN_ID = re.compile(r"[\w.:@/-]{1,128}", re.ASCII)
 async def identify(call: Call) -> None:
     view, limits, ledger = call.view, call.rules.conversation, call.runtime.books.ledger
     now, ours = ledger.now(), _spends_our_key(call)
-    scope, call.identity = call.caller.scope(ours), call.caller.identity(ours)
+    scope, call.identity = call.caller.scope(call.settings.holds_every_key), call.caller.identity(ours)
     headers = call.request.headers
     name = next((headers[header] for header in ID_HEADERS if headers.get(header)), view.session)
     call.is_named, call.trail = bool(name), Trail(view, scope)

@@ -1,6 +1,7 @@
 """Judging a request, and applying the verdict: the draft that goes upstream."""
 
 from proxy.apis.api import ConversationApi
+from proxy.apis.single_shot import EMBEDDINGS
 from proxy.apis.view import View
 from proxy.conversation.memory import Stopped
 from proxy.conversation.recognise import digest
@@ -34,10 +35,13 @@ async def prepare(call: Call) -> Draft:
             call.act("switched", "loops.model")
             targets = targets if call.is_shadow else [_priced(call, rules.loops.model)[0], *targets]
     view = await trimmed(call, judge.with_notes(judge.edited(call.view, verdict, rules), notes), targets[0])
+    is_step = call.api is not EMBEDDINGS
     if call.is_shadow:
-        return Draft(call.view, targets, NO_TRIMMING)
+        return Draft(call.view, targets, NO_TRIMMING, is_step)
     holds_back = tools.holds_streams_back(view, rules.tools) or is_too_early_to_answer(call)
-    return Draft(view, list(dict.fromkeys(targets)), rules.context, will_recur=not notes, holds_back=holds_back)
+    return Draft(
+        view, list(dict.fromkeys(targets)), rules.context, is_step, will_recur=not notes, holds_back=holds_back
+    )
 
 
 def is_too_early_to_answer(call: Call) -> bool:

@@ -5,7 +5,7 @@ import asyncio
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from proxy.apis.body import MAX_BODY_BYTES, parse_request
+from proxy.apis.body import MAX_BODY_BYTES, optional, parse_request
 from proxy.policy.values import parse_usd
 from proxy.pricing.money import nanousd
 from proxy.refusal import Refusal, bad_request
@@ -59,7 +59,8 @@ async def read(call: Call) -> None:
     if call.view.unmetered:
         call.refuse(Refusal("unguarded_endpoint", call.view.unmetered))
     call.decision.model, call.decision.stream = call.view.model, call.view.stream
-    call.caller.check_model(call.view.model)
+    for model in (call.view.model, *(optional(body, "models", list) or ())):  # OpenRouter's own fallbacks too
+        call.caller.check_model(str(model))
     if (cap := call.request.headers.get("x-loopfuse-max-usd")) is not None:
         try:
             call.callers_cap = nanousd(parse_usd(cap))

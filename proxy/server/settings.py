@@ -59,6 +59,7 @@ class Settings:
         ]
         keys = [endpoint.key for endpoint in self.targets.endpoints.values() if endpoint.key]
         self.holds_keys = bool(keys)
+        self.holds_every_key = len(keys) == len(self.targets.endpoints)
         self.secrets = [key for key in keys if len(key) >= _SHORTEST_SECRET]
         self.capture = folder / Path(policy.capture).expanduser() if policy.capture else None
         self._secret_bytes = [secret.encode() for secret in self.secrets]

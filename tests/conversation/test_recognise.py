@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.histories import OPENING, REACT, SHAPES, assistant, native, play, react
 from tests.support.provider import Say, call, error
-from tests.support.proxies import user
+from tests.support.proxies import until, user
 
 both_ledgers = pytest.mark.parametrize("store", ["sqlite", "redis"])
 progress = "found item {}".format
@@ -186,3 +186,43 @@ async def test_a_next_step_sent_before_the_usage_arrives_is_recognised(start, pr
         await first.content.readuntil(b'"stop"')
         second = await proxy.chat(react(OPENING, {"content": "Action: status(1)"}, "fine"))
     assert second.conversation == first.headers["x-loopfuse-conversation"]
+
+
+@pytest.mark.parametrize("id", ["call_0", "functions.WebSearch:0", "call_SearchTheWeb"])
+async def test_a_predictable_call_id_joins_no_other_run(start, provider, id):
+    proxy = await start()
+    provider.brain = Say("", call("status", job="1").calls, ids=id)
+    first, _ = await proxy.chat("Task A"), await proxy.chat("Task B")
+    assert (await proxy.chat(native([user("Task A")], first.message, "fine"))).conversation == first.conversation
+
+
+@both_ledgers
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/chat/completions"])
+async def test_a_slow_call_does_not_undo_what_later_ones_saw(start, provider, clock, path):
+    proxy, release = await start("conversation: {max_steps: 4}"), asyncio.Event()
+
+    async def slowly(seen):
+        await release.wait()
+        return Say()
+
+    await proxy.chat("First", id="one")
+    provider.script += [slowly]
+    slow = asyncio.create_task(proxy.chat("First", id="one", path=path, input="text", max_tokens=9))
+    await until(lambda: provider.open)
+    clock.time += 1
+    for text in ("First", "Second"):
+        await proxy.chat(text, id="one")
+    release.set()
+    await slow
+    assert [(await proxy.chat("First", id="one")).status for _ in range(2)] == [200, 200]
+
+
+async def test_embeddings_are_not_steps(start):
+    proxy = await start("conversation: {max_steps: 2}")
+    assert {(await proxy.chat(id="one", path="/v1/embeddings", input="text")).status for _ in range(5)} == {200}
+
+
+async def test_a_run_over_upstreams_with_and_without_our_key_is_one_conversation(start, provider):
+    upstreams = {"a": {"base_url": provider.url}, "b": {"base_url": provider.url, "api_key_env": "KEY"}}
+    proxy = await start({"upstreams": upstreams, "models": {"small": {"upstream": "b"}}}, {"KEY": "sk-our-own-key"})
+    assert len(ids([await proxy.chat(id="one", model=model) for model in ("big", "small")])) == 1

@@ -43,6 +43,7 @@ def test_a_cycle_with_a_repeated_member():
 
 
 LOOPS = {
+    "empty lists": lambda n: ("search", {"q": WORDS[n]}, {"results": [], "took": n, "request_id": f"r{n}"}),
     "same result": lambda n: (
         "search",
         {"q": f"capital of atlantis {WORDS[n]}"},
@@ -84,6 +85,10 @@ def test_loops(kind):
 
 
 HEALTHY = {
+    "times as answers": lambda n: ("stat", {"file": f"{n}.txt"}, f"2026-12-25 10:{n:02d}:00, size 4096 bytes"),
+    "durations as answers": lambda n: ("track", {"id": n}, {"duration": 200 + n, "format": "mp3", "explicit": False}),
+    "clean checks": lambda n: ("mypy", {"file": f"{n}.py"}, "Success: no issues found in 1 source file"),
+    "success with a no": lambda n: ("add", {"id": n}, f"Created user {n} successfully. No email was sent."),
     "paging": lambda n: ("next_page", {}, f"rows {n * 50} to {n * 50 + 49}"),
     "polling": lambda n: ("status", {"job": 42}, {"state": "running", "percent": n}),
     "batch of ok": lambda n: ("archive", {"id": n}, "ok"),
@@ -219,3 +224,16 @@ def test_judging_takes_work_linear_in_the_request():
 def test_a_frameworks_own_warning_hides_no_loop():
     steps = [("status", {}, "pending" + "\n\nYou keep calling this tool." * (n == 3)) for n in range(20)]
     assert verdict(steps).stopped_at == verdict([steps[0]] * 20).stopped_at
+
+
+@pytest.mark.parametrize("said", ["no", "Write the next chapter please"])
+def test_a_person_who_repeats_a_request_gets_new_replies_and_no_stop(said):
+    history = [user("Tell a story.")]
+    for n in range(30):
+        history += [{"role": "assistant", "content": f"The {WORDS[n]} met {n} {WORDS[n + 5]}s."}, user(said)]
+    assert verdict(history).code is None
+
+
+def test_a_step_after_empty_replies():
+    empties = [{"role": "assistant", "content": ""}, user("Please reply.")] * 2
+    assert verdict([user("Go."), *empties, *messages(useful(3))[1:]]).code is None

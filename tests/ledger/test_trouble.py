@@ -7,6 +7,7 @@ import redis
 import trustme
 
 from proxy.ledger import sqlite_file
+from proxy.ledger.contract import HoldRequest, Limit
 from tests.support.provider import Say
 from tests.support.proxies import loopfuse, until
 from tests.support.redis_server import RedisServer, free_port
@@ -134,3 +135,12 @@ async def test_rediss(serve, tmp_path, provider):
         assert await proxy.spent() == provider.bill > 0
     finally:
         server.kill()
+
+
+async def test_one_faulty_write_fails_no_other(open_ledger):
+    ledger = await open_ledger()
+    holds = [HoldRequest(f"h{size}", "", [Limit("a")], size, 1, 0, 1, 1, 1, ("", "")) for size in (1, 2**70, 2)]
+    results = await asyncio.gather(*map(ledger.hold, holds), return_exceptions=True)
+    assert [isinstance(result, Exception) for result in results] == [False, True, False]
+    assert (await ledger.balances(["a"]))["a"].held_nanousd == 3
+    await ledger.close()

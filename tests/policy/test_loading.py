@@ -68,6 +68,7 @@ def test_empty_means_the_defaults(text):
         ("conversation:\n  max_usd: €5", "US dollars"),
         ("conversation:\n  downgrade_at: 80", "0.8 or 80%"),
         ("conversation:\n\tmax_usd: 5", "not tabs"),
+        ("```yaml\nmode: shadow\n```", "remove the ``` lines"),
         ("mode: shadwo", "did you mean shadow?"),
         ("version: 2", "upgrade loopfuse"),
         ("models:\n  a: {fallbacks: [b]}\n  b: {fallbacks: [a]}", "cycle (a -> b -> a)"),

@@ -62,6 +62,7 @@ async def test_an_agents_models_rate_and_budget(start, provider, clock):
     proxy = await start(team(provider, limits), KEYS)
     provider.brain = Say(tokens=900)
     assert (await proxy.chat(key="lf-CANARY-a")).code == "model_not_allowed"
+    assert (await proxy.chat(key="lf-CANARY-a", model="small", models=["big"])).code == "model_not_allowed"
     answers = [await proxy.chat(key="lf-CANARY-a", model="small") for _ in range(4)]
     assert [answer.code for answer in answers] == [None, None, "budget_exceeded", "busy"]
     assert (answers[2].headers["x-loopfuse-limit"], answers[3].headers["Retry-After"]) == (

@@ -324,3 +324,13 @@ async def test_labels_stay_bounded(start):
         await proxy.chat(model=f"made-up-{number}", key=f"sk-{number}")
     assert (await proxy.send("GET", "/metrics")).raw.count(b"\nloopfuse_requests_total") == 51
     assert [(await proxy.send("GET", path)).status for path in ("/healthz", "/readyz")] == [200, 200]
+
+
+async def test_reasoning_under_both_its_names_is_counted_once(start, provider):
+    thought = sse({"choices": [{"delta": {"reasoning": "hm ", "reasoning_content": "hm "}}]})
+    provider.brain = streaming(thought * 60, whole_stream())
+    assert b"error" not in (await (await start()).chat(stream=True, max_tokens=100)).raw
+
+
+async def test_an_absurd_hold_is_refused_even_in_shadow_mode(start):
+    assert (await (await start(shadow=True)).chat(n=10**6, max_tokens=10**9)).code == "request_too_costly"

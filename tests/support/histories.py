@@ -110,6 +110,7 @@ REACT = _text("Thought: I will check it.\nAction: status\nAction Input: JOB")
 SHAPES = {
     "native": (native, _tool),
     "constant ids": (native, lambda job: _tool(job, "call_0")),
+    "ids made of the tool's name": (native, lambda job: _tool(job, "functions.WebSearch2:0")),
     "own ids": (own_ids, _tool),
     "sliding window": (sliding_window, _tool),
     "sliding window, constant ids": (sliding_window, lambda job: _tool(job, "call_0")),

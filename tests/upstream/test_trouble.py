@@ -256,3 +256,30 @@ async def test_https_with_a_custom_ca_extra_headers_and_an_outbound_proxy(start,
     proxy = await start(policy, {"HTTPS_PROXY": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"}, secure.url)
     assert (await proxy.chat()).status == 200
     assert (tunnels, secure.seen[0].headers["X-Team"]) == ([b"CONNECT"], "blue")
+
+
+async def test_an_error_that_only_quotes_the_request_teaches_nothing(start, provider):
+    proxy = await start("conversation: {max_usd: 1}")
+    await proxy.chat(stream=True)
+    provider.brain = lambda seen: error(400, f"Unknown field 'oops' in {seen.raw}")(seen)
+    assert (await proxy.chat(stream=True, oops=1, key="sk-careless")).status == 400
+    provider.brain = Say()
+    await proxy.chat(stream=True)
+    assert provider.seen[-1].body == provider.seen[0].body
+
+
+async def test_an_outage_of_the_only_affordable_model_stops_no_run(start, provider):
+    proxy = await start(f"{{{WITH_FALLBACK}, conversation: {{max_usd: 0.005}}}}")
+    provider.script += [error(500)] * 9
+    assert [(await proxy.chat(id="one")).status for _ in range(4)] == [500, 500, 500, 200]
+
+
+async def test_a_dropped_connection_does_not_spend_a_whole_budget(start, provider):
+    def drop(seen):
+        seen.request.transport.close()
+        return web.Response()
+
+    provider.script += [drop]
+    proxy = await start("conversation: {max_usd: 2}")
+    assert "retried" in (await proxy.chat()).actions
+    assert provider.bill < await proxy.spent() < 0.01e9
