@@ -1,5 +1,5 @@
 # The built-in policy, written out. Every key is optional, and null turns a limit off.
-# All keys: docs/policy.md. `loopfuse schema` gives your editor completion.
+# `loopfuse schema` describes every key, and gives your editor completion.
 version: 1
 mode: enforce              # shadow: meter and report, but change and refuse nothing
 

@@ -31,7 +31,8 @@ async def _demo(keep: bool, port: int) -> None:
             click.echo(f"\n{click.style(scene.title, bold=True)}: {scene.task}")
             for label, guarded in (("unguarded", False), ("loopfuse", True)):
                 run, cost = await on.play(scene, guarded=guarded)
-                line = f"  {label:<10}{dollars(cost):>8}  {len(run.replies):>2} calls  {_story(run, guarded)}"
+                calls = "1 call " if len(run.replies) == 1 else f"{len(run.replies)} calls"
+                line = f"  {label:<10}{dollars(cost):>8}  {calls:>8}  {_story(run, guarded)}"
                 click.secho(line, fg="green" if guarded else None, dim=not guarded)
         if not keep:
             click.echo("\nNext: `loopfuse demo --keep` for the dashboard, or `loopfuse serve` for your own agent.")

@@ -1,5 +1,6 @@
 """`ps`, `show`, `stop` and `resume`."""
 
+import sys
 from decimal import Decimal
 from typing import Any
 from urllib.parse import quote
@@ -49,12 +50,14 @@ def ps(
         print_json(answer)
     elif not answer["conversations"]:
         click.echo(
-            "No conversations." if everything else "No conversations in the last ten minutes; --all shows older ones."
+            "No conversations match."
+            if everything
+            else "Nothing matches in the last ten minutes; --all shows older ones."
         )
     else:
         rows = [
             (
-                c["id"],
+                c["id"][:8] if sys.stdout.isatty() else c["id"],
                 c["agent"],
                 c["model"],
                 _status(c),
@@ -66,7 +69,7 @@ def ps(
             )
             for c in answer["conversations"]
         ]
-        print_table(("ID", "AGENT", "MODEL", "STATUS", ">STEPS", ">SPENT", ">A MINUTE", ">IDLE", "NAME"), rows)
+        print_table(("ID", "AGENT", "MODEL", "STATUS", ">STEPS", ">SPENT", ">$/MIN", ">IDLE", "NAME"), rows)
         if answer["next_offset"]:
             click.echo(f"There are more: add --offset {answer['next_offset']}")
 
@@ -81,7 +84,9 @@ def _about(remote: Remote, method: str, id: str, action: str = "", body: object 
         if len(matches) > 1:
             raise click.ClickException(f"that could be any of {', '.join(matches[:10])}") from None
         if not matches:
-            raise click.ClickException("there is no such conversation; `loopfuse ps --all` lists them") from None
+            raise click.ClickException(
+                "there is no such conversation; `loopfuse ps --all --json` gives whole ids"
+            ) from None
         return remote.ask(method, f"conversations/{matches[0]}{action}", body)
 
 

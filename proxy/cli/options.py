@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from proxy.policy.schema import TokenPrice
 
 DOTENV = ".env"
+POLICY_FILE = "loopfuse.yaml"
 OWN_ENVIRONMENT = dict(os.environ)  # before .env is added, so that a reload can read that file again
 
 

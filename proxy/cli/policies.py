@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import secrets
 import time
 from pathlib import Path
@@ -21,7 +22,7 @@ PROBE_SECONDS = 15
 
 @click.command()
 @click.argument("preset", default="default", type=click.Choice(preset_names()))
-@click.option("--output", "-o", default="loopfuse.yaml", show_default=True, help="The file to write; - for stdout.")
+@click.option("--output", "-o", default=options.POLICY_FILE, show_default=True, help="The file to write; - for stdout.")
 def init(preset: str, output: str) -> None:
     """Write a policy to start from."""
     text = (PRESETS / f"{preset}.yaml").read_text(encoding="utf-8")
@@ -36,13 +37,23 @@ def init(preset: str, output: str) -> None:
 
 
 @click.command()
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", default=options.POLICY_FILE, type=click.Path(path_type=Path))
 @click.option("--probe", is_flag=True, help="Also ask each upstream for its models, to try its key and latency.")
 def check(file: Path, probe: bool) -> None:
     """Validate a policy. Exits with 0 or 1."""
     with options.explained():
         policy = load_policy(file)
         click.echo(f"{file} is valid.\n{summary.aligned(summary.limits_lines(policy))}")
+        named = [
+            *(upstream.api_key_env for upstream in policy.upstreams.values()),
+            *(agent.key_env for agent in policy.agents.values()),
+        ]
+        if unset := [name for name in named if name and not os.environ.get(name)]:
+            click.echo(
+                summary.aligned(
+                    [("note", f"serving it needs these variables, which are not set here: {', '.join(unset)}")]
+                )
+            )
         if probe:
             settings = Source(file, environment=options.OWN_ENVIRONMENT, dotenv=Path(options.DOTENV)).settings(policy)
             if not asyncio.run(_probe_all(list(settings.targets.endpoints.values()))):
@@ -78,7 +89,9 @@ async def _probe(session: aiohttp.ClientSession, endpoint: Endpoint) -> tuple[bo
             else (True, f"reachable, and wants callers' keys ({took})")
         )
     return (
-        (True, f"ok ({took})") if response.status < 300 else (False, f"answered with status {response.status} ({took})")
+        (True, f"ok ({took})")
+        if response.status < 300
+        else (False, f"answered with status {response.status} ({took}); check its base_url")
     )
 
 

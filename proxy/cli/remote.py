@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from functools import wraps
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,15 +22,16 @@ DEFAULT_URL = "http://127.0.0.1:8787"
 
 class Remote:
     def __init__(self, url: str | None, ledger: str | None) -> None:
-        last, port = token.last_served(), os.environ.get("LOOPFUSE_PORT")
-        self.url = (url or (port and f"http://127.0.0.1:{port}") or last.get("url") or DEFAULT_URL).removesuffix("/v1")
+        port, running = os.environ.get("LOOPFUSE_PORT"), token.running_here()
+        self.url = (url or (port and f"http://127.0.0.1:{port}") or next(iter(running), DEFAULT_URL)).removesuffix(
+            "/v1"
+        )
         self._is_local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")
         self._token = os.environ.get(token.VARIABLE, "").strip()
         if not self._token:
-            is_last = urlsplit(last.get("url", "")).port == urlsplit(self.url).port
-            path = Path(last["token_file"]) if last and is_last and not ledger else token.token_file(ledger)
+            path = (not ledger and running.get(self.url.replace("localhost", "127.0.0.1"))) or token.token_file(ledger)
             # This machine's token is not sent to another one.
-            if not (self._is_local or self.url == last.get("url")) or not path.is_file():
+            if not (self._is_local or self.url in running) or not path.is_file():
                 raise click.ClickException(
                     f"no admin token for {self.url}: start `loopfuse serve`, or set {token.VARIABLE}"
                 )
@@ -72,7 +72,7 @@ def remote_command(function: Callable[..., None]) -> click.Command:
     def with_remote(url: str | None, ledger: str | None, **arguments: Any) -> None:
         function(Remote(url, ledger), **arguments)
 
-    url = options.flag("url", callback=options.as_url, help="The proxy. Default: the last one started here.")
+    url = options.flag("url", callback=options.as_url, help="The proxy. Default: the newest one running here.")
     ledger = options.flag("ledger", metavar="PATH", help="The proxy's ledger, beside which its admin token lies.")
     return click.command()(url(ledger(options.as_json(with_remote))))
 
@@ -92,11 +92,21 @@ def printable(text: object) -> str:
 
 def print_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """A column whose title starts with `>` is aligned right."""
-    table = Table(box=None, pad_edge=False)
-    for column in columns:
-        table.add_column(column.lstrip(">"), justify="right" if column.startswith(">") else "left", overflow="fold")
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    shown = [at for at in range(len(columns)) if any(str(row[at]) for row in rows)]
+    for at in shown:
+        is_number = columns[at].startswith(">")
+        widest = max(len(columns[at].lstrip(">")), *(len(str(row[at])) for row in rows))
+        # On a narrow terminal only words give way, never an amount or an id.
+        is_whole = is_number or columns[at] == "ID"
+        table.add_column(
+            columns[at].lstrip(">"),
+            justify="right" if is_number else "left",
+            no_wrap=is_whole,
+            min_width=widest if is_whole else None,
+        )
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        table.add_row(*(Text(printable(row[at])) for at in shown))
     console = Console()
     if not console.is_terminal:
         console.width = 500

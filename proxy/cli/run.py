@@ -77,8 +77,13 @@ def _earlier_upstreams(price: TokenPrice | None) -> dict[str, Upstream]:
     }
 
 
+class _WholeRun(Budget):
+    def policy_key(self, owner: str) -> str:
+        return "--max-usd"
+
+
 def _capped(policy: Policy, cap: Decimal | None, *, is_built_in: bool) -> Policy:
-    whole = Budget(name="run", scope="all", window="total", max_usd=cap)
+    whole = _WholeRun(name="run", scope="all", window="total", max_usd=cap)
     if is_built_in:  # whose own caps must not undercut the one asked for
         return policy.model_copy(
             update={"budgets": (whole,), "conversation": policy.conversation.model_copy(update={"max_usd": None})}
@@ -97,9 +102,11 @@ class _Notes(Log):
 
     def call(self, decision: Decision) -> None:
         if decision.outcome == "stopped" or decision.code == "request_too_costly":
-            self.notes[f"stopped: {decision.code} ({decision.limit.replace('budgets.run.max_usd', '--max-usd')})"] = (
-                None
-            )
+            self.notes[f"stopped: {decision.code} ({decision.limit})"] = None
+        elif decision.outcome in ("failed", "refused"):
+            self.notes[f"a call failed: {decision.code} (status {decision.status})"] = None
+        if decision.would_stop:
+            self.notes[f"shadow mode, so nothing was enforced; it would have stopped: {decision.would_stop}"] = None
         if decision.price_guessed:
             self.notes["a model's price was unknown and guessed; give --price IN,OUT"] = None
         if decision.estimated:
@@ -115,10 +122,9 @@ async def _run(settings: Settings, folder: Path, command: tuple[str, ...], cap: 
         await runtime.drain(2)
         await runtime.history.flush(ledger)
         total = (await build_report(ledger, "day", 400))["total"]
+    calls = "1 call" if total["calls"] == 1 else f"{total['calls']} calls"
     spent = dollars(round(total["cost_usd"] * NANO)) + ("" if cap is None else f" of {dollars(nanousd(cap))}")
-    receipt = (
-        f"spent {spent} in {total['calls']} calls ({total['input_tokens']:,} tokens in, {total['output_tokens']:,} out)"
-    )
+    receipt = f"spent {spent} in {calls} ({total['input_tokens']:,} tokens in, {total['output_tokens']:,} out)"
     if not total["calls"]:
         receipt = "saw no calls; a command that sets its own base URL goes round the proxy"
     click.echo("\n".join(f"loopfuse: {line}" for line in (receipt, *notes.notes)), err=True)

@@ -18,7 +18,10 @@ def limits_lines(policy: Policy) -> list[tuple[str, str]]:
     lines.append(("each run", _run_limits(policy)))
     lines += [("budget", _budget(budget)) for budget in policy.budgets if budget.max_usd is not None]
     lines.append(
-        ("loops", f"stopped, at {policy.loops.sensitivity} sensitivity" if policy.loops.enabled else "not looked for")
+        (
+            "loops",
+            f"looked for, at {policy.loops.sensitivity} sensitivity" if policy.loops.enabled else "not looked for",
+        )
     )
     if policy.agents:
         lines.append(("agents", ", ".join(policy.agents)))
@@ -62,7 +65,7 @@ def advice(settings: Settings) -> list[str]:
         ):
             fix = "--price IN,OUT (0,0 if it is free)" if index == 0 else f"upstreams.{endpoint.name}.price"
             notes.append(
-                f"this local upstream has no price, so its models count as ${guess.input} in "
+                f"this local upstream has no price, so unknown models count as ${guess.input} in "
                 f"and ${guess.output} out a million tokens. Set {fix}"
             )
     keyless = [name for name, agent in policy.agents.items() if not (agent.key_env or agent.key_sha256)]

@@ -114,11 +114,10 @@ class Trail:
         lasting = [self.id_mark(id) for id in (*ids[:8], *reply.references)]
         if ids and echoes_ids:
             return lasting, []
-        if reply.text.strip() or reply.calls:
-            said = _squeezed(reply.text) + _names(reply.calls) + _arguments(reply.calls)
-            lasting.append(self._transcript_mark(len(self._turns), said))
-            if reply.text.strip():
-                lasting.append(self._transcript_mark(len(self._turns), b"\1" + _first_line(reply.text)))
+        said = _squeezed(reply.text) + _names(reply.calls) + _arguments(reply.calls)
+        lasting.append(self._transcript_mark(len(self._turns), said))
+        if reply.text.strip():
+            lasting.append(self._transcript_mark(len(self._turns), b"\1" + _first_line(reply.text)))
         return lasting, self._tail_marks(len(self._turns), gist(reply.text, reply.calls))
 
     def _transcript_mark(self, turns: int, rest: bytes) -> str:

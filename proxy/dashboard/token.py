@@ -3,7 +3,8 @@
 import json
 import os
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -28,16 +29,26 @@ def obtain_token(path: Path) -> str:
     return token
 
 
-def announce(url: str, token_path: Path) -> None:
-    with suppress(OSError):  # a convenience, which a read-only home must not turn into a failure
-        state_folder().mkdir(parents=True, exist_ok=True)
-        (state_folder() / "last-served.json").write_text(
-            json.dumps({"version": 1, "url": url, "token_file": str(token_path)})
-        )
-
-
-def last_served() -> dict[str, str]:
+@contextmanager
+def announced(url: str, token_path: Path) -> Iterator[None]:
+    """A convenience, which a read-only home must not turn into a failure."""
+    note = state_folder() / "running" / f"{os.getpid()}.json"
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(json.dumps({"url": url, "token_file": str(token_path)}))
     try:
-        return dict(json.loads((state_folder() / "last-served.json").read_text()))
-    except (OSError, ValueError):
-        return {}
+        yield
+    finally:
+        with suppress(OSError):
+            note.unlink()
+
+
+def running_here() -> dict[str, Path]:
+    """Each live proxy's URL and token file, the newest first."""
+    found: dict[str, Path] = {}
+    for note in sorted((state_folder() / "running").glob("*.json"), key=os.path.getmtime, reverse=True):
+        with suppress(OSError, ValueError, KeyError):
+            os.kill(int(note.stem), 0)  # sends nothing; fails if the proxy was killed and left its note
+            proxy = json.loads(note.read_text())
+            found.setdefault(proxy["url"], Path(proxy["token_file"]))
+    return found

@@ -128,7 +128,7 @@ def plan_call(
 
 
 def _advice(target: Target, key: str) -> str:
-    advice = f"raise {key}" + (" or leave that header out." if key.startswith("x-") else " in the policy.")
+    advice = f"raise {key}" + {"x-": " or leave that header out.", "--": "."}.get(key[:2], " in the policy.")
     if target.is_guess and not key.endswith("tokens"):
         advice += " This model has no known price, so unknown_models.price was used:"
         advice += " set its real price under models, or with --price."

@@ -58,10 +58,6 @@ def budget_prefix(budget: Budget, owner: str, now: float) -> str:
     return f"{BUDGET_PREFIX}{owner}/{budget.name}/{window_of(budget.window, now)[0]}/{budget.scope}/"
 
 
-def budget_key(budget: Budget, owner: str) -> str:
-    return f"{f'agents.{owner}.' if owner else ''}budgets.{budget.name}.max_usd"
-
-
 def budget_caps(budgets: Iterable[tuple[str, Budget]], key: str, agent: str, now: float) -> list[Cap]:
     """`budgets` come with the agent that owns them, or "" for the top level."""
     caps = []
@@ -69,7 +65,7 @@ def budget_caps(budgets: Iterable[tuple[str, Budget]], key: str, agent: str, now
         account = budget_prefix(budget, owner, now) + {"key": key, "agent": agent, "all": ""}[budget.scope]
         expires_at = min(NEVER, window_of(budget.window, now)[1] + _KEPT_AFTER_WINDOW)
         limit = Limit(account, expires_at, None if budget.max_usd is None else nanousd(budget.max_usd))
-        caps.append(Cap(limit, budget_key(budget, owner), budget.name))
+        caps.append(Cap(limit, budget.policy_key(owner), budget.name))
     return caps
 
 

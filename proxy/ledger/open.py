@@ -31,7 +31,7 @@ async def open_ledger(location: str | None, clock: Clock) -> tuple[Ledger, list[
 
         ledger = RedisLedger(location)
     except ImportError:
-        raise LedgerUnusable("a Redis ledger needs the redis extra: pip install 'loopfuse[redis]'") from None
+        raise LedgerUnusable("a Redis ledger needs the redis package: pip install redis") from None
     except ValueError:
         raise LedgerUnusable("the Redis URL is malformed; write it like redis://host:6379/0") from None
     try:

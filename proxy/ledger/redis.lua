@@ -328,7 +328,7 @@ end
 function operations.resume()
   local key = P .. 'c:' .. args[1]
   if not conversation(args[1]) then return 0 end
-  call('HSET', key, 'halted', 0, 'status', 'running')
+  call('HSET', key, 'halted', 0, 'status', call('HGET', key, 'status') == 'finished' and 'finished' or 'running')
   call('HINCRBY', key, 'resumes', 1)
   call('HINCRBY', key, 'granted', int(args[2]))
   return 1

@@ -290,7 +290,8 @@ class SqliteLedger(Ledger):
 
     async def resume(self, conversation: str, add_nanousd: int) -> bool:
         return await self._change(
-            "UPDATE conversations SET halted = 0, status = 'running', resumes = resumes + 1, "
+            "UPDATE conversations SET halted = 0, status = iif(status = 'finished', status, 'running'), "
+            "resumes = resumes + 1, "
             "granted_nanousd = granted_nanousd + ? WHERE key = ? AND expires_at > ?",
             add_nanousd, conversation, self.now(),
         )  # fmt: skip

@@ -24,8 +24,11 @@ class Document:
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
 
+    def line(self, path: KeyPath) -> int:
+        return next((self.lines[path[:end]] for end in range(len(path), 0, -1) if path[:end] in self.lines), 1)
+
     def mistake(self, path: KeyPath, message: str) -> str:
-        line = next((self.lines[path[:end]] for end in range(len(path), 0, -1) if path[:end] in self.lines), 1)
+        line = self.line(path)
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
         return f"{self.name}:{line}: {key}: {message}" if key else f"{self.name}:{line}: {message}"
 

@@ -10,6 +10,13 @@ from pydantic_core import ErrorDetails
 from proxy.policy.document import KeyPath
 from proxy.policy.schema import Policy, Section
 
+_EXAMPLES: dict[str | int, str] = {
+    "loops": "{enabled: false}",
+    "price": "{input: 0, output: 0}",
+    "retries": "{attempts: 3}",
+}
+_MONEY_WORDS = re.compile("cost|dollar|spend|budget")
+
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     choices = list(known)
@@ -32,6 +39,8 @@ def explain(error: ErrorDetails) -> tuple[KeyPath, str]:
         choices = re.findall(r"'(\w+)'", str(error["ctx"]["expected"]))
         return path, f"'{str(given)[:40]}' is not an option; {suggestion(str(given), choices)}"
     if kind in ("model_type", "dict_type"):
+        if example := _EXAMPLES.get(path[-1] if path else ""):
+            return path, f"expected a section, such as {example}"
         return path, "expected a section of `key: value` lines, indented, with a space after each colon"
     if kind.startswith("bool"):
         return path, "expected true or false"
@@ -58,6 +67,8 @@ def _unknown_key(path: KeyPath) -> str:
     for part in path[:-1]:
         if isinstance(part, str) and part in section.model_fields:
             section = section_of(section.model_fields[part].annotation) or section
+    if "max_usd" in section.model_fields and _MONEY_WORDS.search(key):
+        return "unknown key; did you mean max_usd?"
     homes = [home for home in _homes(Policy, key, "") if not home.startswith("agents")]
     if homes and not difflib.get_close_matches(key, section.model_fields, cutoff=0.8):
         return f"unknown key here; it belongs {f'under {homes[0]}' if homes[0] else 'at the top level'}"

@@ -42,6 +42,7 @@ def parse_policy(content: bytes, name: str = "policy") -> Policy:
     else:
         mistakes = [*_upstream_mistakes(policy), *_model_mistakes(policy), *_team_mistakes(policy)]
     if mistakes:
+        mistakes.sort(key=lambda mistake: document.line(mistake[0]))
         raise PolicyError("\n".join(document.mistake(path, message) for path, message in mistakes[:20]))
     return policy
 
@@ -60,7 +61,8 @@ def _model_mistakes(policy: Policy) -> Iterator[Mistake]:
             yield ("models", name, "upstream"), f"no such upstream; {suggestion(model.upstream, upstreams)}"
         for fallback in model.fallbacks:
             if fallback not in policy.models and not _is_listed(fallback):
-                fix = f"add it under models, or {suggestion(fallback, policy.models)}"
+                others = sorted(policy.models.keys() - {name})
+                fix = f"add it under models, or {suggestion(fallback, others) if others else 'check its spelling'}"
                 yield ("models", name, "fallbacks"), f"'{fallback}' is not a known model; {fix}"
     try:
         graphlib.TopologicalSorter({name: model.fallbacks for name, model in policy.models.items()}).prepare()

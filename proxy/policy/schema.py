@@ -144,6 +144,9 @@ class Budget(Section):
     max_usd: Usd | None
     """The cap in each window."""
 
+    def policy_key(self, owner: str) -> str:
+        return f"{f'agents.{owner}.' if owner else ''}budgets.{self.name}.max_usd"
+
 
 class Notes(Section):
     """`{action}` stands for what the model repeated."""

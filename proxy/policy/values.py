@@ -85,7 +85,7 @@ def parse_base_url(value: object) -> str:
     url = str(value).strip().rstrip("/")
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"\s", url) or parts.port == 0:
-        raise ValueError("expected a URL that starts with http:// or https://, such as http://localhost:11434/v1")
+        raise ValueError("expected a URL that starts with http:// or https://")
     if parts.username or parts.password:
         raise ValueError("the URL holds a credential; name its variable in api_key_env instead")
     if parts.path.endswith("/chat/completions"):

@@ -51,6 +51,7 @@ class Call:
         self.conversation: Conversation | None = None
         self.is_named = False  # by the caller
         self.echoes_ids = False
+        self.is_barely_known = False  # by a mark that serves only a few requests
         self.is_off_ledger = False
         self.caps: list[Cap] = []
         self.balances: defaultdict[str, Balance] = defaultdict(Balance)

@@ -66,8 +66,9 @@ async def close(call: Call) -> None:
     if call.is_closed or call.conversation is None:
         return
     call.is_closed = True
-    is_stopped_opening = call.decision.outcome == "stopped" and call.trail.is_opening  # see `restart_window`
-    if call.reply is None and not call.marks and not is_stopped_opening:
+    # A stopped request that lasting marks can find needs none of its own, which a twin might take.
+    needs_mark = call.decision.outcome != "stopped" or (call.is_barely_known and not call.trail.is_opening)
+    if call.reply is None and not call.marks and needs_mark:
         _expect_retry(call, call.runtime.books.ledger.now())
     if call.is_saved or call.is_off_ledger:  # what is stored by now may be newer than what we have
         await settle(call)

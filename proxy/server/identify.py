@@ -51,6 +51,7 @@ async def identify(call: Call) -> None:
     call.memory = memory = unpack(conversation.memory)
     kind = lookup.probes[found.probe].key[0] if found.probe >= 0 else ""
     call.echoes_ids = kind == BY_ID
+    call.is_barely_known = found.probe < 0 or lookup.probes[found.probe].max_uses > 0
     is_aside = kind == BY_RESTART or (kind == BY_ID and call.trail.is_opening)
     call.standing = Standing(
         memory, now, call.balances[conversation.id].steps, found.is_new, is_aside, conversation.resumes

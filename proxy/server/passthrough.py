@@ -67,6 +67,10 @@ def _check_route(call: Call, path: str) -> None:
         fnmatchcase(spelling, glob) for glob in call.settings.policy.passthrough for spelling in (path, f"/v1{path}")
     ):
         message = "loopfuse can't meter this route, which may cost money. To allow it, list it under passthrough."
+        if path.endswith(("/chat/completions", "/responses", "/messages", "/embeddings")):
+            message = (
+                "loopfuse has no such route. The client's base_url should be this proxy's address and /v1, no more."
+            )
         call.refuse(Refusal("unguarded_endpoint", message, limit="passthrough"))
     call.decision.actions.append("unmetered")
 

@@ -131,8 +131,12 @@ def connection_failure(error: Exception, endpoint: Endpoint, billing: Billing) -
     """The error's own text is left out, as it may hold a URL or a proxy's password."""
     name = type(error).__name__
     if isinstance(error, _UNSENT):
-        fix = "ca_file" if isinstance(error, aiohttp.ClientSSLError) else "base_url"
-        message = f"loopfuse could not connect to the upstream '{endpoint.name}' ({name}). Check its {fix}."
+        fix = "that it is running, and its base_url or --upstream"
+        if isinstance(error, aiohttp.ClientSSLError):
+            fix = (
+                "its ca_file" if isinstance(error, aiohttp.ClientConnectorCertificateError) else "whether it is http://"
+            )
+        message = f"loopfuse could not connect to the upstream '{endpoint.name}' ({name}). Check {fix}."
         return Failure(Kind.CONNECT, 502, message)
     message = f"The connection to the upstream '{endpoint.name}' broke before its reply was complete ({name})."
     return Failure(Kind.BROKEN, 502, message, billing=billing)

@@ -80,6 +80,7 @@ def from_response(status: int, raw: bytes, headers: Mapping[str, str], now: floa
         failure.body = raw
     else:
         failure.message = f"The upstream answered with HTTP status {status} and a body that is not a JSON error."
+        failure.message += " Check its base_url, which usually ends in /v1." * (status in (404, 405))
     return failure
 
 

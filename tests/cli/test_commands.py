@@ -38,11 +38,12 @@ async def test_probing_tries_each_key(tmp_path, provider):
 
 async def test_start_up_tells_what_is_in_force(tmp_path, provider, serve):
     proxy = await serve({"models": {}})
+    assert "policy.yaml" in proxy.banner
     assert all(part in proxy.banner for part in ("$25.00, 250 steps", "$100.00 a day for each key", "/dashboard"))
     status, _, err = await loopfuse(
         tmp_path, "serve", "--upstream", provider.url, "--port", proxy.url.rpartition(":")[2]
     )
-    assert (status, "address already in use" in err, "Traceback" in err) == (1, True, False)
+    assert (status, "change --port" in err, "Traceback" in err) == (1, True, False)
 
 
 async def test_a_new_key_opens_its_agent(tmp_path, start):
@@ -54,6 +55,9 @@ async def test_a_new_key_opens_its_agent(tmp_path, start):
 async def test_operating_finds_the_proxy_and_its_token_unaided(tmp_path, serve, provider):
     proxy = await serve("", "--ledger", "kept/ledger.db", LOOPFUSE_ADMIN_TOKEN="")
     id = (await proxy.chat(id="nightly", model='=HYPERLINK("x");+1')).conversation
+    brief = await serve("", "--ledger", "other/ledger.db", LOOPFUSE_ADMIN_TOKEN="")
+    brief.process.kill()
+    await brief.process.wait()
     assert id in (await loopfuse(tmp_path, "ps"))[1]
     assert (await loopfuse(tmp_path, "stop", "nightly"))[1].startswith(f"Stopped {id}")
     assert (await proxy.chat(id="nightly")).code == "stopped_by_operator"

@@ -226,3 +226,28 @@ async def test_a_run_over_upstreams_with_and_without_our_key_is_one_conversation
     upstreams = {"a": {"base_url": provider.url}, "b": {"base_url": provider.url, "api_key_env": "KEY"}}
     proxy = await start({"upstreams": upstreams, "models": {"small": {"upstream": "b"}}}, {"KEY": "sk-our-own-key"})
     assert len(ids([await proxy.chat(id="one", model=model) for model in ("big", "small")])) == 1
+
+
+async def test_a_later_twin_of_a_stopped_run_is_its_own_conversation(start, provider, clock):
+    proxy = await start()
+    provider.brain = REACT(42)
+    first = await play(proxy, react, lambda step: "pending", 20)
+    clock.time += 11
+    second = await play(proxy, react, lambda step: "pending", 20)
+    assert (len(ids(second)), ids(first) & ids(second)) == (1, set())
+
+
+@pytest.mark.parametrize("shape", ["react", "react, windowed"])
+async def test_sending_a_stopped_request_again_and_again_does_not_get_round_the_stop(start, provider, shape):
+    keep, say = SHAPES[shape]
+    proxy = await start("conversation: {max_steps: 5}")
+    provider.brain = lambda seen: say(len(provider.seen))
+    history = (await play(proxy, keep, progress, 9))[-1].history
+    assert {(await proxy.chat(history)).code for _ in range(10)} == {"step_limit"}
+
+
+async def test_a_history_with_empty_replies_is_followed(start, provider):
+    proxy = await start()
+    provider.brain = Say("")
+    answers = await play(proxy, lambda history, reply, _: [*history, assistant(""), user("Please reply.")], progress, 9)
+    assert (len(ids(answers)), answers[-1].code) == (1, "loop_detected")

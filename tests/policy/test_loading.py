@@ -60,6 +60,8 @@ def test_empty_means_the_defaults(text):
     ("text", "message"),
     [
         ("conversation:\n  max_ust: 5", "p.yaml:2: conversation.max_ust: unknown key; did you mean max_usd?"),
+        ("conversation: {max_cost: 2}", "did you mean max_usd?"),
+        ("loops: off", "{enabled: false}"),
         ("max_usd: 5", "it belongs under conversation"),
         ("conversation:\n  max_usd: 1\n  max_usd: 2", "p.yaml:3: conversation.max_usd: also set on line 2"),
         ("conversation:\n  max_usd: 1,50", "p.yaml:2: conversation.max_usd: '1,50' is ambiguous"),

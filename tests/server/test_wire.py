@@ -207,6 +207,7 @@ async def test_paid_routes_are_refused_unless_listed(start, provider):
     assert (
         await proxy.send("POST", "/v1/responses", json={"model": "big", "input": "Hi", "background": True})
     ).code == "unguarded_endpoint"
+    assert "base_url" in (await proxy.chat(path="/api/v1/chat/completions")).json["error"]["message"]
     assert not provider.seen
     assert (await proxy.send("POST", "/v1/audio/speech", json={})).status == 200
     assert await proxy.metric("actions_total", action="unmetered") == 1
