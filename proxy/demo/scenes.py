@@ -29,7 +29,7 @@ models:
   big-only: {price: {input: 8, output: 40}}
   small: {price: {input: 0.1, output: 0.5}}
 budgets:
-  - {name: daily, scope: all, window: day, max_usd: 20}
+  - {name: daily, scope: all, window: day, max_usd: 10}
 conversation: {restart_window: 0s}
 loops: {openings_per_minute: null}
 capture: capture.jsonl
@@ -39,7 +39,7 @@ agents:
   auditor: {conversation: {max_usd: 0.05, downgrade_at: 50%}}
   crawler:
     conversation: {max_usd: 0.10}
-    budgets: [{name: hourly, scope: agent, window: hour, max_usd: 5}]
+    budgets: [{name: hourly, scope: agent, window: hour, max_usd: 2}]
 """
 
 

@@ -1,27 +1,22 @@
 """Getting one reply: attempts, waits and fallbacks, under one deadline."""
 
 from collections import Counter
-from copy import copy
 
 from msgspec.structs import replace
 
 from proxy.apis.api import Sending
-from proxy.apis.chat import CHAT
 from proxy.apis.view import Reply
 from proxy.conversation.memory import Stopped
 from proxy.refusal import Refusal, busy
+from proxy.server.adjusting import Adjustments
 from proxy.server.attempt import Served, attempt
 from proxy.server.call import Call
 from proxy.server.draft import Draft
 from proxy.server.holding import Ticket, charge, reserve, settle
 from proxy.server.queues import Congested, Turn
-from proxy.upstream import failures
 from proxy.upstream.failures import TRANSIENT, Failure, Kind
-from proxy.upstream.quirks import Quirks
 from proxy.upstream.retry import backoff
 from proxy.upstream.targets import Target
-
-_MOST_ADJUSTMENTS = 6
 
 
 async def forward(call: Call, draft: Draft) -> Served:
@@ -36,11 +31,9 @@ class _Forwarding:
         self.count = len(self.left)
         self.failure: Failure | Refusal | None = None
         self.unaffordable: Refusal | Stopped | None = None
-        self.guesses: dict[Target, Quirks] = {}  # an error may only be quoting the request, so each must prove itself
         self.failed: Counter[Target] = Counter()
         self.rate_limited: Counter[Target] = Counter()
-        self.lowered: dict[Target, int] = {}
-        self.adjustments: list[str] = []
+        self.adjustments = Adjustments(call, draft)
 
     async def run(self) -> Served:
         call = self.call
@@ -76,7 +69,7 @@ class _Forwarding:
             if other is not target:
                 self.health.model(other).breaker.release(self)
         has_fallback = len(targets) > 1
-        sending = self._sending(ticket)
+        sending = self.adjustments.sending(ticket)
         try:
             async with Turn(call, ticket, has_fallback) as turn:
                 served = await attempt(call, self.draft, ticket, sending, self._attempt_seconds(has_fallback))
@@ -92,8 +85,7 @@ class _Forwarding:
             if not ticket.was_sent:
                 charge(call, ticket, Reply(), "nothing")
         self._record(ticket, "ok")
-        if target in self.guesses:
-            self.health.model(target).quirks = self.guesses[target]
+        self.adjustments.worked(target)
         self._explain(ticket, sending, is_fallback)
         return served
 
@@ -102,26 +94,6 @@ class _Forwarding:
         if call.is_shadow:
             return 1e9
         return min(call.time_left, call.timeouts.attempt or call.time_left / (2 if has_fallback else 1))
-
-    def _sending(self, ticket: Ticket) -> Sending:
-        call, target, view = self.call, ticket.target, ticket.shape.view
-        dialect, memory = target.endpoint.dialect, call.memory
-        quirks = self.guesses.get(target) or self.health.model(target).quirks
-        limit: int | None = ticket.output_tokens
-        if limit == view.limit or (view.limit is None and ticket.output_tokens >= ticket.plan.quote.ceiling):
-            limit = None
-        elif view.limit is None:
-            limit = min(ticket.output_tokens, quirks.most_output or 10**9, self.lowered.get(target, 10**9))
-        foreign = target.endpoint is not call.home or memory.mixed or memory.upstream not in ("", target.endpoint.name)
-        return Sending(
-            target.name,
-            dialect,
-            limit,
-            quirks.limit_field or dialect.limit_field,
-            dialect.asks_stream_usage and not quirks.refuses_stream_options,
-            foreign and not call.is_shadow,
-            call.is_shadow,
-        )
 
     def _explain(self, ticket: Ticket, sending: Sending, is_fallback: bool) -> None:
         call, plan = self.call, ticket.plan
@@ -152,7 +124,7 @@ class _Forwarding:
         if failure.status == 401 and target.endpoint.key:
             failure.body, failure.code = None, "upstream_key_refused"
             failure.message = f"The upstream '{target.endpoint.name}' refused our key. Fix {target.endpoint.key_env}."
-        if self._adjusts(ticket, sending, failure):
+        if self.adjustments.try_another(ticket, sending, failure):
             call.act("adjusted")
             return
         if call.is_shadow:
@@ -177,41 +149,6 @@ class _Forwarding:
             self.left.remove(target)
         if call.time_left <= 0:
             self.left = []
-
-    def _adjusts(self, ticket: Ticket, sending: Sending, failure: Failure) -> bool:
-        """Whether the request can be changed so as to pass: nothing that we added may fail a call."""
-        view, target, done = ticket.shape.view, ticket.target, self.adjustments
-        quirks = self.guesses.setdefault(target, copy(self.health.model(target).quirks))
-        if len(done) >= _MOST_ADJUSTMENTS or failure.billing == "hold":
-            return False
-        added_options = view.stream and sending.ask_usage and "stream_options" not in view.body
-        chose_field = view.api is CHAT and not sending.verbatim and view.body.get(sending.limit_field) is None
-        chose_field &= bool(sending.limit or view.limit)
-        if added_options and quirks.learn_stream_options(failure):
-            done.append("options")
-        elif (
-            chose_field
-            and "field" not in done
-            and sending.limit_field in failure.text
-            and quirks.learn_field(failure, sending.limit_field)
-        ):
-            done.append("field")
-        elif (
-            view.limit is None
-            and sending.limit
-            and (lower := quirks.lower_limit(failure, sending.limit, ticket.shape.prompt.likely_tokens))
-        ):
-            self.lowered[target] = lower
-            done.append("limit")
-        elif failure.kind == Kind.OVERFLOW and self.call.rules.context.on_overflow == "trim" and "trim" not in done:
-            self.call.act("trimmed", "context.on_overflow")
-            done.append("trim")
-            return not self.call.is_shadow and self.draft.shrink(
-                target, min(filter(lambda n: n >= 1000, failures.numbers_in(failure)), default=None)
-            )
-        else:
-            return False
-        return True
 
     def _waits_out(self, ticket: Ticket, failure: Failure) -> bool:
         """Pauses everyone who shares this model and key. The call then queues with them, or moves on."""

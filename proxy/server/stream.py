@@ -34,6 +34,7 @@ class Stream:
         self._is_over = False
         self._runaway = RunawayWatch() if call.rules.loops.enabled else None
         self._most_tokens = float("inf") if call.is_shadow else ticket.output_tokens * ticket.request.choices
+        self._most_bytes = (self._most_tokens + 16) * _MOST_BYTES_A_TOKEN
 
     async def start(self) -> None:
         """Until there is content, a failure can still be retried."""
@@ -86,11 +87,7 @@ class Stream:
             raise _broken("The upstream's stream ended before its reply was finished.")
         try:
             chunk = await self._response.content.readany()
-            events = (
-                self._splitter.feed(chunk)
-                if chunk
-                else [rest + b"\n\n" for rest in [self._splitter.rest()] if rest.strip()]
-            )
+            events = self._splitter.feed(chunk) if chunk else self._last_event()
         except client.CONNECTION_ERRORS as error:
             raise client.connection_failure(error, self._ticket.target.endpoint, "estimate") from None
         except EventTooLarge:
@@ -98,8 +95,6 @@ class Stream:
         moves = reader.moves
         for event in events:
             data = event_data(event)
-            if not chunk and not (data and (data.startswith(b"[DONE]") or parse_reply(data))):
-                break  # half an event
             shown = data is None or reader.read(data)
             if reader.partial.error:
                 return
@@ -114,9 +109,15 @@ class Stream:
         if self._unsent_bytes > MAX_BODY_BYTES:
             raise _broken("The upstream's reply is larger than 64 MB.")
 
+    def _last_event(self) -> list[bytes]:
+        """One that lacks only its blank line; half of one is dropped."""
+        event = self._splitter.rest() + b"\n\n"
+        data = event_data(event)
+        return [event] if data and (data.startswith(b"[DONE]") or parse_reply(data)) else []
+
     def _check_output(self) -> None:
         seen = self.reader.partial
-        if seen.pieces > self._most_tokens or seen.output_bytes > (self._most_tokens + 16) * _MOST_BYTES_A_TOKEN:
+        if seen.pieces > self._most_tokens or seen.output_bytes > self._most_bytes:
             del self._unsent[-1:]
             self._call.act("cut")
             message = "loopfuse cut this reply: the upstream went on past the output limit that was held for it."

@@ -58,6 +58,7 @@ async def test_signing_in_empty_and_error_states_on_a_phone(start, page):
         await page.get_by_label("Admin token").fill(token)
         await page.keyboard.press("Enter")
         await expect(page.get_by_text(shown)).to_be_visible()
+    await proxy.chat(headers={"x-loopfuse-max-usd": "0.0000001"})
     await proxy.chat(id="a-rather-long-name-that-a-caller-gave-to-its-conversation")
     await page.get_by_role("link", name="a-rather-long").click()
     await expect(page.locator("#timeline")).to_be_visible()

@@ -51,7 +51,7 @@ export function drawConversations(conversations, openId) {
   if (!conversations.length) {
     return fill("conversations", empty(`Nothing here yet. Point an agent's base_url at ${location.origin}/v1 and its runs appear.`));
   }
-  const columns = [["Conversation"], ["Status"], ["Steps", "number.extra"], ["Spent", "number"], ["A minute", "number"]];
+  const columns = [["Conversation"], ["Status"], ["Steps", "number.extra"], ["Spent", "number"], ["A minute", "number.extra"]];
   fill("conversations", table(columns, conversations.map((c) => [
     c.id === openId ? "tr.chosen" : "tr", { "data-id": c.id },
     [el("a", { href: `#${c.id}`, "data-key": c.id }, c.label || c.id.slice(0, 8)), el(".muted.fine", `${c.agent} · ${c.model}`)],
