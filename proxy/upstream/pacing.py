@@ -156,6 +156,8 @@ class BackoffGate(Gate):
         accepted = len(sent) - self._rejected
         before = self._rate_at(now) if now - self._resumed_at < self.CALM_SECONDS else None
         rate = 0.97 * accepted / seconds
+        if before is not None and before > 4 * rate:  # it was not what held calls back, so it tells us nothing
+            before = None
         self._unsure = before is None and accepted < self._ENOUGH_TO_JUDGE
         self._rate = max(
             2 if self._unsure else 0.05, rate if before is None else min(0.95 * before, max(rate, 0.8 * before))

@@ -54,7 +54,7 @@ export function drawConversations(conversations, openId) {
   const columns = [["Conversation"], ["Status"], ["Steps", "number.extra"], ["Spent", "number"], ["A minute", "number.extra"]];
   fill("conversations", table(columns, conversations.map((c) => [
     c.id === openId ? "tr.chosen" : "tr", { "data-id": c.id },
-    [el("a", { href: `#${c.id}`, "data-key": c.id }, c.label || c.id.slice(0, 8)), el(".muted.fine", `${c.agent} · ${c.model}`)],
+    [el("a", { href: `#${c.id}`, "data-key": c.id }, c.label || c.id.slice(0, 8)), el(".muted.fine", [c.agent, c.model].filter(Boolean).join(" · "))],
     status(c), count(c.steps), usd(c.spent_usd), c.burn_usd_per_minute ? usd(c.burn_usd_per_minute) : "–",
   ])));
 }
