@@ -67,10 +67,11 @@ async def main() -> None:
                 await ledger.upkeep()
             await ledger.close()
             await measure(proxy := ground.loopfuse(mock.port, redis=redis))
-            print(
-                f"  start-up {proxy.start_seconds:.1f} s"
-                + (f"; Redis holds {redis.megabytes():.0f} MB" if redis else "")
-            )
+            print(f"  start-up {proxy.start_seconds:.1f} s")
+            if redis:
+                megabytes, cpu = redis.megabytes(), redis.cpu_seconds()
+                calls = len(await Load(proxy, SMALL).run(64, 5))
+                print(f"  Redis: {megabytes:.0f} MB, {(redis.cpu_seconds() - cpu) / calls * 1e6:.0f} µs of CPU a call")
 
 
 if __name__ == "__main__":
