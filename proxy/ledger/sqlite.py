@@ -64,6 +64,7 @@ class SqliteLedger(Ledger):
         self._owner = secrets.token_hex(8)
         self._swept_to: dict[str, Any] = dict.fromkeys(_SWEPT, -1)  # in SQLite a number sorts before any text
         self._last_mark_at = 0.0
+        self._recorded = 0  # calls since the last sweep
         self._lease_until = self._reap_from = 0.0
 
     def now(self) -> float:
@@ -190,9 +191,11 @@ class SqliteLedger(Ledger):
 
     async def upkeep(self) -> int:
         charged = await self._file.write(self._reap)
+        # The walk must outpace the tables' growth, or it would never come round to their oldest rows again.
+        least, self._recorded = 1 + 4 * self._recorded // _SWEEP_ROWS, 0
         for table in _SWEPT:
-            for _ in range(20):
-                if not await self._file.write(self._sweep, table):
+            for stretches in range(1, least + 20):
+                if not await self._file.write(self._sweep, table) and stretches >= least:
                     break
         await self._file.checkpoint()
         return charged
@@ -310,6 +313,7 @@ class SqliteLedger(Ledger):
                 ADD_TOTAL, [(*key, value, expiry.get(key[0], NEVER)) for key, value in history.totals.items()]
             )
 
+        self._recorded += len(history.calls)
         await self._file.write(write)
 
     async def calls(self, conversation: str, most: int) -> list[bytes]:

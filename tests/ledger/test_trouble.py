@@ -7,7 +7,7 @@ import redis
 import trustme
 
 from proxy.ledger import sqlite_file
-from proxy.ledger.contract import HoldRequest, Limit
+from proxy.ledger.contract import History, HoldRequest, Limit
 from tests.support.provider import Say
 from tests.support.proxies import loopfuse, until
 from tests.support.redis_server import RedisServer, free_port
@@ -143,4 +143,14 @@ async def test_one_faulty_write_fails_no_other(open_ledger):
     results = await asyncio.gather(*map(ledger.hold, holds), return_exceptions=True)
     assert [isinstance(result, Exception) for result in results] == [False, True, False]
     assert (await ledger.balances(["a"]))["a"].held_nanousd == 3
+    await ledger.close()
+
+
+async def test_expiry_keeps_up_with_heavy_traffic(open_ledger, clock):
+    ledger = await open_ledger()
+    for _ in range(60):
+        await ledger.record(History([("c", b"", clock.now() + 5)] * 1000, {}, {}))
+        await ledger.upkeep()
+        clock.time += 1
+    assert (await ledger._file.read("SELECT count(*) FROM calls"))[0][0] < 10_000
     await ledger.close()
