@@ -11,7 +11,7 @@ from proxy.observe.history import bucket_seconds
 from proxy.pricing.money import NANO
 
 GROUPS = ("day", "model", "agent")
-_OUTCOMES = ("ok", "stopped", "refused", "failed", "abandoned")
+OUTCOMES = ("ok", "stopped", "refused", "failed", "abandoned")
 
 
 async def build_report(ledger: Ledger, by: str, days: int) -> Json:
@@ -45,7 +45,7 @@ def _projection(spent_by_day_back: list[int], now: float) -> float:
 
 
 def _figures(sums: Counter[str]) -> Json:
-    calls, ok = sum(sums[outcome] for outcome in _OUTCOMES), sums["ok"]
+    calls, ok = sum(sums[outcome] for outcome in OUTCOMES), sums["ok"]
     return {
         "calls": calls, "success_rate": round(ok / calls, 4) if calls else None,
         "input_tokens": sums["input"], "output_tokens": sums["output"], "cost_usd": sums["nanousd"] / NANO,

@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from proxy.apis.view import Json
 from proxy.conversation.memory import unpack
+from proxy.dashboard.report import OUTCOMES
 from proxy.guards import caps
 from proxy.guards.loops import WHAT
 from proxy.ledger.contract import Conversation
@@ -17,7 +18,6 @@ from proxy.pricing.money import NANO
 if TYPE_CHECKING:
     from proxy.server.runtime import Runtime
 
-BURN_SECONDS = 60
 TIMELINE_CALLS = 500
 _decode_call = json.Decoder(Decision).decode
 
@@ -51,7 +51,7 @@ async def conversation_rows(runtime: "Runtime", conversations: list[Conversation
                 "held_usd": balance.held_nanousd / NANO,
                 "calls_in_flight": balance.holds,
                 "max_usd": None if cap.max_nanousd is None else cap.max_nanousd / NANO,
-                "burn_usd_per_minute": round(c.burn_nanousd * max(0, 1 - (now - c.last_at) / BURN_SECONDS)) / NANO,
+                "burn_usd_per_minute": round(c.burn_at(now)) / NANO,
                 "started_at": c.started_at,
                 "last_at": c.last_at,
                 "idle_seconds": max(0, round(now - c.last_at)),
@@ -137,7 +137,7 @@ async def overview(runtime: "Runtime") -> Json:
         "capture": settings.capture is not None,
         "today": {
             "spent_usd": sum_today("nanousd") / NANO,
-            "calls": sum_today("ok", "stopped", "refused", "failed", "abandoned"),
+            "calls": sum_today(*OUTCOMES),
             "stops": sum_today("stopped"),
         },
         "spend_by_minute": [

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 LEASE_SECONDS = 30  # a proxy that has not renewed for this long is dead, and its holds are charged
+BURN_SECONDS = 60
 NEVER = 1e11  # an expiry time that does not come
 
 # With no output limit from the caller and other calls in flight, a call may hold this part of what is free, but at
@@ -60,6 +61,10 @@ class Conversation(Struct, gc=False):
     granted_nanousd: int = 0
     resumes: int = 0
     as_of: float = 0  # when the call that saved it arrived; a slow call's save never replaces a later call's
+
+    def burn_at(self, now: float) -> float:
+        """Its burn rate, which fades to nothing over an idle minute."""
+        return self.burn_nanousd * max(0.0, 1 - (now - self.last_at) / BURN_SECONDS)
 
 
 class Mark(Struct, gc=False):

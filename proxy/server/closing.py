@@ -11,8 +11,6 @@ from proxy.server.call import Call
 from proxy.server.holding import settle
 from proxy.server.prepare import warn_of_spend
 
-BURN_SECONDS = 60
-
 
 def note_reply(call: Call, reply: Reply) -> None:
     """For a reply that the client gets, whether a model wrote it or we did."""
@@ -80,8 +78,7 @@ async def close(call: Call) -> None:
 async def _save(call: Call, settlement: Settlement) -> None:
     conversation, now = call.conversation, call.runtime.books.ledger.now()
     assert conversation
-    fading = max(0.0, 1 - (now - conversation.last_at) / BURN_SECONDS)
-    burn = int(conversation.burn_nanousd * fading) + call.decision.nanousd
+    burn = int(conversation.burn_at(now)) + call.decision.nanousd
     conversation.burn_nanousd = burn if conversation.status == "running" else 0  # so that live runs are listed first
     conversation.last_at, conversation.memory = now, pack(call.memory)
     conversation.model = call.decision.answered_by or conversation.model or call.decision.label
