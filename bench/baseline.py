@@ -1,10 +1,10 @@
 """The least that an aiohttp proxy which reads what it forwards can do: it parses both bodies, and each stream event."""
 
-import json
 import sys
 
 import aiohttp
 from aiohttp import web
+from msgspec.json import decode  # the parser that loopfuse uses
 
 
 async def make_app(upstream: str) -> web.Application:
@@ -12,12 +12,12 @@ async def make_app(upstream: str) -> web.Application:
 
     async def forward(request: web.Request) -> web.StreamResponse:
         raw = await request.read()
-        body = json.loads(raw)
+        body = decode(raw)
         async with session.post(
             upstream + request.path, data=raw, headers={"Content-Type": "application/json"}
         ) as reply:
             if not body.get("stream"):
-                json.loads(answer := await reply.read())
+                decode(answer := await reply.read())
                 return web.Response(body=answer, status=reply.status, content_type="application/json")
             response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
             await response.prepare(request)
@@ -26,7 +26,7 @@ async def make_app(upstream: str) -> web.Application:
                 *events, pending = (pending + chunk).split(b"\n\n")
                 for event in events:
                     if event.startswith(b"data: {"):
-                        json.loads(event[6:])
+                        decode(event[6:])
                 await response.write(chunk)
             return response
 

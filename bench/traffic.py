@@ -1,16 +1,14 @@
 """Growing conversations, sent over bare sockets so that the load costs less than what it measures."""
 
 import asyncio
-import inspect
 import json
 import os
-import random
 import time
 from dataclasses import dataclass
 
 from bench.contenders import KEY, Contender
+from bench.results import tool_result
 
-_SOURCE = inspect.getsource(asyncio.base_events).replace("#", "")  # real code, as a coding agent's tools return
 _TOOLS = [
     {
         "type": "function",
@@ -59,11 +57,11 @@ class Conversation:
         )
 
     def add(self, call: dict[str, object]) -> None:
-        self.step, self.nonce, at = self.step + 1, nonce(), random.randrange(len(_SOURCE) - 4000)
+        self.step, self.nonce = self.step + 1, nonce()
         result = {
             "role": "tool",
             "tool_call_id": call["id"],
-            "content": f"{_SOURCE[at : at + self.size.result_chars]} #{self.nonce}#",
+            "content": tool_result(self.size.result_chars, f"#{self.nonce}#"),
         }
         turns = [{"role": "assistant", "content": None, "tool_calls": [call]}, result]
         self.start += b"," + json.dumps(turns, separators=(",", ":"))[1:-1].encode()
