@@ -18,6 +18,7 @@ lint: .venv/.dev-done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 test-live: .venv/.dev-done .venv-live/.done
 	$(BIN)/pytest -q -s -m live tests/live $(ARGS)

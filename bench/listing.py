@@ -9,16 +9,18 @@ import aiohttp
 from bench.contenders import TOKEN, Contender, arena
 from bench.speed import Load
 from bench.traffic import SMALL, nonce
-from proxy.clock import Clock
-from proxy.conversation.memory import ActionPrint, Memory, StepPrint, pack
-from proxy.guards.caps import day_name
-from proxy.ledger.contract import Conversation, HoldRequest, Ledger, Limit, Settlement
+from proxy.budget.accounts import day_name
+from proxy.budget.room import HoldRequest, Limit
+from proxy.core.clock import Clock
+from proxy.ledger.contract import Ledger, Save, Settlement
 from proxy.ledger.open import open_ledger
+from proxy.runs.conversation import Conversation
+from proxy.runs.state import ActionPrint, LoopState, State, StepPrint, pack
 
 CONVERSATIONS = 100_000
 _LISTINGS = ("sort=recent", "sort=spend", "sort=burn&active_within=600", "status=stopped", "agent=none", "offset=90000")
 QUERIES = (*(f"conversations?{query}" for query in _LISTINGS), "report?by=agent", "overview")
-_MEMORY = pack(Memory(steps=[StepPrint(ActionPrint(2**31, bytes(24), bytes(48)), 2**31, 2**31, 0)] * 12))
+_STATE = pack(State(loop=LoopState((StepPrint(ActionPrint(2**31, bytes(24), bytes(48)), 2**31, 2**31, 0),) * 12)))
 
 
 async def add_one(ledger: Ledger) -> None:
@@ -27,9 +29,10 @@ async def add_one(ledger: Ledger) -> None:
     await ledger.hold(HoldRequest(id, id, [Limit(id)], 1, 1, 1, 1, 1, 1, total))
     status = random.choices(["finished", "running", "loop_detected"], [90, 9, 1])[0]
     stored = Conversation(
-        id, agent, "", nonce(), at, at, at + 7 * 86400, status, "big", random.randrange(10**7), _MEMORY
+        id, agent, "", nonce(), at, at, at + 7 * 86400, status, "big", random.randrange(10**7), _STATE
     )
-    await ledger.settle(Settlement(id, random.randrange(10**9), 1000, 1, stored))
+    await ledger.settle(Settlement(id, random.randrange(10**9), 1000, 1))
+    await ledger.save(Save(id, stored))
 
 
 async def measure(proxy: Contender) -> None:

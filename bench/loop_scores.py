@@ -1,21 +1,20 @@
 """Scores the loop guard, beside rival rules, on runs labelled `healthy` or `loop` (with `loop_onset`)."""
 
+import asyncio
 import gzip
 import json
 import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 from proxy.apis.chat import CHAT
-from proxy.conversation.prints import canonical, result_text
-from proxy.conversation.steps import steps_backwards
 from proxy.policy.load import parse_policy
-from proxy.replay.player import Player
+from proxy.replay.player import Player, replayable
 from proxy.replay.recordings import recording_of
-from proxy.server.settings import Settings
+from proxy.runs.fingerprints import canonical, result_text
+from proxy.runs.steps import steps_backwards
 
 Pairs = list[tuple[bytes, str]]  # each step's call and result
 LONG_RUN = 20
@@ -41,7 +40,7 @@ RIVALS: dict[str, Callable[[Pairs], bool]] = {
 class Run:
     def __init__(self, record: dict[str, Any]) -> None:
         self.record = record
-        turns = CHAT.read({"model": "m", "messages": record["messages"]}).turns
+        turns = CHAT.request({"model": "m", "messages": record["messages"]}).turns
         steps = list(steps_backwards(turns))[::-1]
         self.pairs: Pairs = [
             (
@@ -65,10 +64,11 @@ def rival(rule: Callable[[Pairs], bool], run: Run) -> tuple[int | None, bool]:
 
 def ours(sensitivity: str) -> Callable[[Run], tuple[int | None, bool]]:
     policy = f"{{conversation: {{max_usd: null, max_steps: null}}, loops: {{sensitivity: {sensitivity}}}}}"
-    player = Player(Settings(parse_policy(policy.encode()), {}, Path()), 0)
+    player = Player(replayable(parse_policy(policy.encode())), 0)
+    runner = asyncio.Runner()
 
     def verdict(run: Run) -> tuple[int | None, bool]:
-        result = player.play(recording_of(run.record, 0))
+        result = runner.run(player.play(recording_of(run.record, 0)))
         return result.stopped_at, result.nudges > 0
 
     return verdict

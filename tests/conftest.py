@@ -4,10 +4,12 @@ import hypothesis
 import pytest
 
 from proxy.ledger.sqlite import SqliteLedger
+from proxy.ledger.sqlite_database import in_memory
+from proxy.ledger.sqlite_file import SqliteFile
 from proxy.observe.log import Log
+from proxy.policy.settings import Source
 from proxy.server.runtime import Runtime
 from proxy.server.serving import serving
-from proxy.server.settings import Source
 from tests.support import proxies
 from tests.support.provider import Provider
 from tests.support.redis_server import RedisServer
@@ -53,17 +55,18 @@ def redis_server(tmp_path):
 
 @pytest.fixture
 def store():
-    """Parametrise this as "redis" to run a test on that ledger."""
+    """Parametrise this as "redis" or "memory" to run a test on that ledger."""
     return "sqlite"
 
 
 @pytest.fixture
 def open_ledger(request, store, tmp_path, clock):
     server = request.getfixturevalue("redis_server") if store == "redis" else None
+    memory = in_memory() if store == "memory" else None
 
     async def opened():
         if server is None:
-            return SqliteLedger(tmp_path / "ledger.db", clock)
+            return SqliteLedger(memory or SqliteFile(tmp_path / "ledger.db"), clock)
         from proxy.ledger.redis import RedisLedger
 
         ledger = RedisLedger(server.url, clock)
@@ -78,14 +81,14 @@ async def start(open_ledger, provider, cleanup, clock, tmp_path):
     """Starts a proxy in this process. Its first upstream is always the scripted provider."""
     started = []
 
-    async def start_proxy(policy="", environment=None, upstream=None, **flags):
+    async def start_proxy(policy="", environment=None, upstream=None, ledger=None, **flags):
         path = tmp_path / "policy.yaml"
         path.write_text(proxies.policy_text(policy))
         source = Source(path, upstream or provider.url, environment=environment or {}, **flags)
         proxy = proxies.Proxy("")
         cleanup.push_async_callback(proxy.http.close)
         proxy.source = source
-        proxy.runtime = Runtime(source.load(), await open_ledger(), clock, Log(proxy.log), proxies.TOKEN)
+        proxy.runtime = Runtime(source.load(), ledger or await open_ledger(), clock, Log(proxy.log), proxies.TOKEN)
         proxy.url = await cleanup.enter_async_context(serving(proxy.runtime, "127.0.0.1", 0))
         started.append(proxy)
         return proxy

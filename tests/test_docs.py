@@ -13,6 +13,7 @@ from typing import Literal, get_args, get_origin
 import pytest
 from pydantic_core import PydanticUndefined
 
+from proxy.core.actions import ActionName
 from proxy.policy.explain import section_of
 from proxy.policy.load import parse_policy
 from proxy.policy.schema import Policy, Rules, Section
@@ -135,6 +136,5 @@ def test_links_and_make_targets_exist():
 
 async def test_every_metric_and_action_is_documented(start):
     metrics = (await (await start()).send("GET", "/metrics")).raw.decode()
-    source = "\n".join(path.read_text() for path in (ROOT / "proxy").rglob("*.py"))
-    names = re.findall(r"# TYPE loopfuse_(\w+)", metrics) + re.findall(r'(?:\.act|actions\.append)\("([\w-]+)"', source)
+    names = re.findall(r"# TYPE loopfuse_(\w+)", metrics) + list(get_args(ActionName))
     assert [name for name in names if f"`{name}`" not in ALL_TEXT] == []

@@ -1,23 +1,34 @@
 """What each wire API provides, and the parts that they share."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
-from proxy.apis.body import as_dict, as_dicts, as_text, encode, wrong_type
-from proxy.apis.view import Json, Media, Reply, ToolCall, View
-from proxy.pricing.rates import Usage
-from proxy.upstream.dialects import Dialect
+from proxy.apis.request import Body, Request
+from proxy.apis.sse import EventSplitter, event_data
+from proxy.core.chat import Attachment, Reply, Usage
+from proxy.core.dialects import Dialect
+from proxy.core.json import (
+    Json,
+    as_dict,
+    as_text,
+    encode,
+    parse_parts,
+    parse_reply,
+    split_array,
+    split_request,
+    wrong_type,
+)
 
-# Clients move these marks forward at every step; the text under them is unchanged.
-_CACHE_MARK = re.compile(rb',"(?:cache_control|prompt_cache_breakpoint)":(?:\{[^{}]{0,80}\}|true)')
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
-class Sending(Struct):
+class Sending(Struct, frozen=True):
     """How one attempt differs from the request as read."""
 
     model: str
@@ -39,20 +50,30 @@ class StreamReader(ABC):
         self.usage_is_final = False  # some providers also send running totals
         self.prose: list[str] = []  # text and reasoning, in order
         self.moves = 0  # events that show life, as keep-alive filler does not
-        self.partial = Reply()
+        self.pieces = self.output_bytes = 0
+        self.truncated = False
+        self.usage: Usage | None = None
+        self.error: Json | None = None
 
     @abstractmethod
     def read(self, data: bytes) -> bool:
         """Takes one event's data; False if the client must not see this event."""
 
     @abstractmethod
-    def reply(self) -> Reply: ...
+    def written(self) -> Reply:
+        """Its text and calls so far."""
+
+    def reply(self) -> Reply:
+        return replace(
+            self.written(), usage=self.usage, output_bytes=self.output_bytes, pieces=self.pieces,
+            truncated=self.truncated, error=self.error,
+        )  # fmt: skip
 
     def saw(self, piece: str, *, prose: bool = True) -> None:
         self.started = True
-        self.partial.pieces += bool(piece)
+        self.pieces += bool(piece)
         self.moves += 1
-        self.partial.output_bytes += len(piece) if piece.isascii() else len(piece.encode())
+        self.output_bytes += len(piece) if piece.isascii() else len(piece.encode())
         if prose:
             self.prose.append(piece)
 
@@ -60,21 +81,30 @@ class StreamReader(ABC):
 class Api(ABC):
     name: str  # as in `upstreams.*.apis`
     path: str
-    prompt_fields: tuple[str, ...]  # those that become input tokens, the growing one last
+    history_field: str
+    prompt_fields: tuple[str, ...] = ()  # the others that become input tokens
     takes_batches = False  # many prompts in one request, so the window bounds only each of them
 
-    @abstractmethod
-    def read(self, body: Json, raw: bytes | None = None) -> View: ...
+    def parse(self, raw: bytes) -> Request:
+        parts = split_request(raw)
+        names = [name for name in parts if name != self.history_field]
+        return self.read(Body(raw, parts, dict(zip(names, parse_parts(map(parts.__getitem__, names), 1), strict=True))))
+
+    def request(self, body: Json) -> Request:
+        return self.parse(encode(body))
 
     @abstractmethod
-    def changes(self, view: View, sending: Sending) -> Json:
+    def read(self, body: Body) -> Request: ...
+
+    @abstractmethod
+    def changes(self, request: Request, sending: Sending) -> Json:
         """Top-level fields to set for this attempt; None removes one."""
 
     @abstractmethod
     def read_reply(self, body: Json, dialect: Dialect) -> Reply: ...
 
     @abstractmethod
-    def stream_reader(self, view: View, sending: Sending) -> StreamReader: ...
+    def stream_reader(self, request: Request, sending: Sending) -> StreamReader: ...
 
     def ceiling(self, dialect: Dialect) -> int | None:
         """The output of a call without a limit, where the API itself bounds it."""
@@ -87,86 +117,87 @@ class Api(ABC):
     def error_event(self, code: str, message: str) -> bytes:
         return b"data: " + encode(self.error_body(500, code, message)) + b"\n\n"
 
-    def prompt(self, view: View) -> bytes:
-        """Everything that becomes input, in an order that later steps extend."""
-        prompt = encode([view.body.get(name) for name in self.prompt_fields])
-        return _CACHE_MARK.sub(b"", prompt) if view.media.cache_marks else prompt
+    def with_fields(self, request: Request, fields: Json) -> Request:
+        return self.parse(_changed(request.body, fields))
 
-    def wire_bytes(self, view: View, sending: Sending) -> bytes:
-        body = view.body
-        changes = {"model": sending.model} | self.changes(view, sending)
-        changes = {key: new for key, new in changes.items() if new != body.get(key) or (new is None and key in body)}
-        if view.raw is not None and not changes:
-            return view.raw
-        if view.raw is not None and changes.keys().isdisjoint(body):
-            return b"".join((memoryview(view.raw)[: view.raw.rindex(b"}")], b",", encode(changes)[1:]))
-        return encode(
-            {key: value for key, value in (body | changes).items() if value is not None or key not in changes}
-        )
+    def wire_bytes(self, request: Request, sending: Sending) -> bytes:
+        raw, fields = request.body.raw, request.body.fields
+        changes = {"model": sending.model} | self.changes(request, sending)
+        changes = {
+            key: new for key, new in changes.items() if new != fields.get(key) or (new is None and key in fields)
+        }
+        if not changes:
+            return raw
+        if changes.keys().isdisjoint(request.body.parts):
+            return b"".join((memoryview(raw)[: raw.rindex(b"}")], b",", encode(changes)[1:]))
+        return _changed(request.body, changes)
+
+
+def _changed(body: Body, fields: Json) -> bytes:
+    """None removes a field. The others keep their bytes."""
+    return encode({key: value for key, value in (body.parts | fields).items() if value is not None})
 
 
 class ConversationApi(Api):
-    """An API with a history, which guards may edit. Each edit gives a new view."""
+    """An API with a history, which guards may edit. Each edit gives a new request."""
 
-    history_field: str
     text_part = "text"
 
     @abstractmethod
-    def compose(self, view: View, model: str, text: str, call: ToolCall | None, usage: Usage) -> bytes:
+    def compose(self, request: Request, model: str, reply: Reply, usage: Usage) -> bytes:
         """A whole reply of our own, streamed if the request was."""
 
+    def read_back(self, request: Request, body: bytes) -> Reply:
+        """A reply that we composed, as its client will see it."""
+        if not request.stream:
+            return self.read_reply(as_dict(parse_reply(body)), Dialect())
+        reader = self.stream_reader(request, Sending("", Dialect(), None, "", False))
+        for event in EventSplitter().feed(body):
+            reader.read(event_data(event) or b"")
+        return reader.reply()
+
     @abstractmethod
-    def with_results(self, view: View, texts: Mapping[int, str]) -> View:
+    def with_results(self, request: Request, texts: Mapping[int, str]) -> Request:
         """Replaces the text of tool or user turns, by their index."""
 
-    def history(self, view: View) -> list[Json]:
-        return list(view.body[self.history_field])
+    def with_history(self, request: Request, history: Sequence[Json | Raw]) -> Request:
+        return self.with_fields(request, {self.history_field: history})
 
-    def with_history(self, view: View, history: list[Json]) -> View:
-        return self.with_fields(view, {self.history_field: history})
-
-    def with_fields(self, view: View, fields: Json) -> View:
-        body = view.body | fields
-        return self.read({key: value for key, value in body.items() if value is not None or key not in fields})
-
-    def with_note(self, view: View, note: str) -> View:
+    def with_note(self, request: Request, note: str) -> Request:
         """Inside the last turn, since some providers refuse a user turn straight after a tool result."""
-        history = self.history(view)
-        if (
-            history
-            and view.turns
-            and view.turns[-1].role in ("user", "tool")
-            and view.turns[-1].item == len(history) - 1
-        ):
-            history[-1] = self.extended(history[-1], note)
-        else:
-            history.append({"role": "user", "content": note})
-        return self.with_history(view, history)
+        items, turns = request.history.items, request.history.recent(0)
+        if turns and turns[-1].role in ("user", "tool") and turns[-1].item == len(items) - 1:
+            last = request.history.values(len(items) - 1)[0]
+            if not isinstance(last.get("output"), dict):  # a screenshot, which can hold no text
+                return self.with_history(request, [*items[:-1], self.extended(last, note)])
+        return self.with_history(request, [*items, {"role": "user", "content": note}])
 
-    def without_turns(self, view: View, start: int, end: int, digest: str) -> View:
+    def without_turns(self, request: Request, start: int, end: int, digest: str) -> Request:
         """Drops turns[start:end] but for system turns, and adds the digest to the turn before them."""
-        history = self.history(view)
-        head = history[: view.turns[start].item]
+        history = request.history.values()
+        head = history[: request.turns[start].item]
         if head and head[-1].get("role") == "user":
             head[-1] = self.extended(head[-1], digest)
         else:
             head.append({"role": "user", "content": digest})
-        standing_orders = [history[turn.item] for turn in view.turns[start:end] if turn.role == "system"]
-        return self.with_history(view, head + standing_orders + history[view.turns[end].item :])
+        standing_orders = [history[turn.item] for turn in request.turns[start:end] if turn.role == "system"]
+        return self.with_history(request, head + standing_orders + history[request.turns[end].item :])
 
-    def with_temperature(self, view: View, temperature: float) -> View:
+    def with_temperature(self, request: Request, temperature: float) -> Request:
         """Only where the caller sets a lower one: models that take none refuse the field."""
-        current = view.body.get("temperature")
+        current = request.body.fields.get("temperature")
         lower = isinstance(current, int | float) and current < temperature
-        return self.with_fields(view, {"temperature": temperature}) if lower else view
+        return self.with_fields(request, {"temperature": temperature}) if lower else request
 
-    def for_last_answer(self, view: View) -> View:
+    def for_last_answer(self, request: Request) -> Request:
         """Not streamed, and with tools off. They stay listed, as the history may call them."""
-        return self.with_fields(view, {"stream": None, "tool_choice": "none" if view.body.get("tools") else None})
+        return self.with_fields(
+            request, {"stream": None, "tool_choice": "none" if request.body.fields.get("tools") else None}
+        )
 
-    @abstractmethod
-    def question(self, model: str, text: str, limit: int) -> View:
+    def question(self, model: str, text: str, limit: int) -> Request:
         """A request of our own."""
+        return self.request({"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": limit})
 
     def extended(self, item: Json, text: str, key: str = "content") -> Json:
         content = item.get(key) or ""
@@ -183,49 +214,41 @@ class ConversationApi(Api):
         return item | {key: [(texts[-1] if texts else {"type": self.text_part}) | {"text": text}, *others]}
 
 
-def asks_long_cache(body: Json, raw: bytes | None, media: Media) -> bool:
-    """Whether any part may ask for the dearer, long-lived kind of cache write."""
-    may_ask = media.cache_marks or any("cache" in key and key != "prompt_cache_key" for key in body)
-    if not (may_ask or any("cache_control" in tool for tool in as_dicts(body.get("tools")))):
-        return False
-    raw = raw or encode(body)
-    return b'"1h"' in raw or b'"12h"' in raw
+def messages_of(body: Body) -> list[Raw]:
+    with suppress(msgspec.ValidationError):
+        if messages := split_array(body.parts.get("messages", b"[]")):
+            return messages
+    raise wrong_type("messages", "an array of at least one message")
 
 
-def content_text(content: Any, media: Media, where: str) -> tuple[str, bool]:
-    """The text of a string or a list of parts, in any API's spelling, and whether it had media. Counts the media."""
+def read_content(content: Any, where: str) -> tuple[str, tuple[Attachment, ...]]:
+    """The text and the media of a string or a list of parts, in any API's spelling."""
     if content is None or type(content) is str:
-        return content or "", False
+        return content or "", ()
     if type(content) is not list or any(type(part) is not dict for part in content):
         raise wrong_type(where, "a string or an array of content parts")
-    texts, has_media = [], False
+    texts, media = [], []
     for part in content:
-        media.cache_marks |= "cache_control" in part or "prompt_cache_breakpoint" in part
         if part.get("type") in _TEXT_PARTS:
             if type(part.get("text")) is not str:
                 raise wrong_type(f"{where}[].text", "a string")
             texts.append(part["text"])
-        else:
-            has_media |= count_media(part, media)
-    return "\n".join(texts), has_media
+        elif attachment := _read_attachment(part):
+            media.append(attachment)
+    return "\n".join(texts), tuple(media)
 
 
-def count_media(part: Json, media: Media) -> bool:
+def _read_attachment(part: Json) -> Attachment | None:
     source = as_dict(part.get("source"))
     match part.get("type"):
-        case "image_url" | "input_image" | "computer_screenshot":
-            image = part.get("image_url")
-            media.add_image(as_text(image) or as_dict(image).get("url"))
-        case "image":
-            media.add_image(source.get("data"))
+        case "image_url" | "input_image" | "computer_screenshot" | "image":
+            image = part.get("image_url") or source.get("data")
+            return Attachment("image", as_text(as_dict(image).get("url", image)))
         case "input_audio":
-            media.add_audio(as_dict(part.get("input_audio")).get("data"))
+            return Attachment("audio", as_text(as_dict(part.get("input_audio")).get("data")))
         case "document" if source.get("type") == "text":
-            pass
+            return None
         case "file" | "input_file" | "document" | "video_url" | "input_video" | "audio_url" | "container_upload":
-            media.add_document(
-                source.get("data") or part.get("file_data") or as_dict(part.get("file")).get("file_data")
-            )
-        case _:
-            return False
-    return True
+            data = source.get("data") or part.get("file_data") or as_dict(part.get("file")).get("file_data")
+            return Attachment("document", as_text(data))
+    return None

@@ -5,9 +5,18 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from proxy.apis import sse
-from proxy.apis.api import ConversationApi, Sending, StreamReader, asks_long_cache, content_text
-from proxy.apis.body import (
+from proxy.apis.api import ConversationApi, Sending, StreamReader, messages_of, read_content
+from proxy.apis.chat_dialects import adapt_to_dialect
+from proxy.apis.history import History
+from proxy.apis.openai_usage import read_usage
+from proxy.apis.request import Body, Request
+from proxy.core.chat import NO_MEDIA, Reply, Role, ToolCall, Turn, Usage
+from proxy.core.dialects import Dialect
+from proxy.core.json import (
+    Json,
     as_dict,
     as_dicts,
     as_json_text,
@@ -19,11 +28,6 @@ from proxy.apis.body import (
     whole_number,
     wrong_type,
 )
-from proxy.apis.chat_dialects import adapt_to_dialect
-from proxy.apis.openai_usage import read_usage
-from proxy.apis.view import Json, Media, Reply, Role, ToolCall, Turn, View
-from proxy.pricing.rates import Usage
-from proxy.upstream.dialects import Dialect
 
 LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 _ROLES: dict[str, Role] = {
@@ -35,42 +39,40 @@ _ROLES: dict[str, Role] = {
 class Chat(ConversationApi):
     name = "chat"
     path = "/chat/completions"
-    prompt_fields = ("tools", "functions", "response_format", "documents", "messages")
+    prompt_fields = ("tools", "functions", "response_format", "documents")
     history_field = "messages"
 
-    def read(self, body: Json, raw: bytes | None = None) -> View:
-        model, messages = model_name(body), body.get("messages")
-        if type(messages) is not list or not messages:
-            raise wrong_type("messages", "an array of at least one message")
-        media = Media(audio="audio" in (optional(body, "modalities", list) or ()))
-        limits = [limit for name in LIMIT_FIELDS if (limit := whole_number(body, name, 1))]
-        optional(body, "stream_options", dict)
+    def read(self, body: Body) -> Request:
+        fields = body.fields
+        model, history = model_name(fields), History(messages_of(body), _read_turns)
+        limits = [limit for name in LIMIT_FIELDS if (limit := whole_number(fields, name, 1))]
+        optional(fields, "stream_options", dict)
         tools: dict[str, Any] = {}
-        for tool in as_dicts(optional(body, "tools", list)) + as_dicts(optional(body, "functions", list)):
+        for tool in as_dicts(optional(fields, "tools", list)) + as_dicts(optional(fields, "functions", list)):
             definition = as_dict(tool.get("function") or tool.get("custom") or tool)
             tools[as_text(definition.get("name"))] = definition.get("parameters")
-        return View(
-            self, body, raw, model, bool(optional(body, "stream", bool)), _read_turns(messages, media), media, tools,
+        return Request(
+            self, body, history, model, bool(optional(fields, "stream", bool)), tools,
             builtin_tools="" in tools,
             limit=min(limits, default=None),
-            choices=whole_number(body, "n", 1) or 1,
-            structured=as_dict(body.get("response_format")).get("type", "text") != "text"
-            or type(body.get("tool_choice") or body.get("function_call")) is dict,
-            tool_required=body.get("tool_choice") == "required",
-            tier=as_text(body.get("service_tier")),
-            long_cache=asks_long_cache(body, raw, media),
-            session=as_text(body.get("session_id") or body.get("litellm_session_id")),
+            choices=whole_number(fields, "n", 1) or 1,
+            structured=as_dict(fields.get("response_format")).get("type", "text") != "text"
+            or type(fields.get("tool_choice") or fields.get("function_call")) is dict,
+            tool_required=fields.get("tool_choice") == "required",
+            tier=as_text(fields.get("service_tier")),
+            speaks="audio" in (optional(fields, "modalities", list) or ()),
+            session=as_text(fields.get("session_id") or fields.get("litellm_session_id")),
         )  # fmt: skip
 
-    def changes(self, view: View, sending: Sending) -> Json:
-        body, dialect = view.body, sending.dialect
-        changes = adapt_to_dialect(body, dialect) if sending.foreign else {}
-        limit = sending.limit or view.limit
+    def changes(self, request: Request, sending: Sending) -> Json:
+        body, dialect = request.body.fields, sending.dialect
+        changes = adapt_to_dialect(body, request.history.values(), dialect) if sending.foreign else {}
+        limit = sending.limit or request.limit
         if limit is not None and not sending.verbatim:
             given = [name for name in LIMIT_FIELDS if body.get(name) is not None]
             kept = given if dialect.honours_both_limits and len(given) == 1 else [sending.limit_field]
             changes |= dict.fromkeys(given) | dict.fromkeys(kept, limit)
-        if view.stream and sending.ask_usage:
+        if request.stream and sending.ask_usage:
             changes["stream_options"] = as_dict(body.get("stream_options")) | {"include_usage": True}
         return changes
 
@@ -78,35 +80,29 @@ class Chat(ConversationApi):
         choices = as_dicts(body.get("choices"))
         first = choices[0] if choices else {}
         message = as_dict(first.get("message"))
-        reply = Reply(
-            _loose_text(message.get("content")), _read_calls(message), read_usage(body.get("usage"), dialect),
+        usage = read_usage(body, dialect)
+        return Reply(
+            _loose_text(message.get("content")), _read_calls(message), usage, 0 if usage else len(encode(choices)),
             truncated=first.get("finish_reason") == "length", error=_error_in(body, first),
         )  # fmt: skip
-        if reply.usage:
-            reply.usage.tier = as_text(body.get("service_tier"))
-        else:
-            reply.output_bytes = len(encode(choices))
-        return reply
 
-    def stream_reader(self, view: View, sending: Sending) -> StreamReader:
-        return ChatStream(view, sending)
+    def stream_reader(self, request: Request, sending: Sending) -> StreamReader:
+        return ChatStream(request, sending)
 
-    def with_results(self, view: View, texts: Mapping[int, str]) -> View:
-        history = self.history(view)
+    def with_results(self, request: Request, texts: Mapping[int, str]) -> Request:
+        history = request.history.values()
         for index, text in texts.items():
             history[index] = self.rewritten(history[index], text)
-        return self.with_history(view, history)
+        return self.with_history(request, history)
 
-    def for_last_answer(self, view: View) -> View:
-        legacy = "none" if view.body.get("functions") else None
+    def for_last_answer(self, request: Request) -> Request:
+        legacy = "none" if request.body.fields.get("functions") else None
         return self.with_fields(
-            super().for_last_answer(view), {"stream_options": None, "n": None, "function_call": legacy}
+            super().for_last_answer(request), {"stream_options": None, "n": None, "function_call": legacy}
         )
 
-    def question(self, model: str, text: str, limit: int) -> View:
-        return self.read({"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": limit})
-
-    def compose(self, view: View, model: str, text: str, call: ToolCall | None, usage: Usage) -> bytes:
+    def compose(self, request: Request, model: str, reply: Reply, usage: Usage) -> bytes:
+        text, call = reply.text, next(iter(reply.calls), None)
         message: Json = {"role": "assistant", "content": None if call else text}
         if call:
             function = {"name": call.name, "arguments": call.arguments}
@@ -115,41 +111,35 @@ class Chat(ConversationApi):
         head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         counts = {"prompt_tokens": usage.input, "completion_tokens": usage.output}
         counts["total_tokens"] = usage.input + usage.output
-        if not view.stream:
+        if not request.stream:
             choice = {"index": 0, "message": message, "finish_reason": finish}
             return encode(head | {"object": "chat.completion", "choices": [choice], "usage": counts})
         chunks: list[Json] = [
             {"choices": [{"index": 0, "delta": message, "finish_reason": None}]},
             {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]},
         ]
-        if _wants_usage(view):
+        if _wants_usage(request):
             chunks.append({"choices": [], "usage": counts})
         events = (sse.event(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks)
         return b"".join(events) + b"data: [DONE]\n\n"
 
 
-def _wants_usage(view: View) -> bool:
-    return bool(as_dict(view.body.get("stream_options")).get("include_usage"))
+def _wants_usage(request: Request) -> bool:
+    return bool(as_dict(request.body.fields.get("stream_options")).get("include_usage"))
 
 
-def _read_turns(messages: list[Any], media: Media) -> list[Turn]:
-    # This runs over the whole history at every step, so the common shapes take no further calls.
+def _read_turns(messages: list[Any], first: int) -> list[Turn]:
     turns = []
-    for index, message in enumerate(messages):
+    for index, message in enumerate(messages, first):
         if type(message) is not dict or type(name := message.get("role")) is not str:
             raise wrong_type(f"messages[{index}]", "an object with a role")
-        role, text, has_media = _ROLES.get(name, "user"), message.get("content"), False
-        if text is None:
-            text = ""
-        elif type(text) is not str:
-            text, has_media = content_text(text, media, f"messages[{index}].content")
-        if "cache_control" in message:
-            media.cache_marks = True
+        role, text, media = _ROLES.get(name, "user"), message.get("content"), NO_MEDIA
+        if text is not None and type(text) is not str:
+            text, media = read_content(text, f"messages[{index}].content")
         if role != "assistant":
-            id = message.get("tool_call_id")
-            turns.append(Turn(role, text, index, (), id if type(id) is str else "", False, has_media))
+            turns.append(Turn(role, text or "", index, (), as_text(message.get("tool_call_id")), False, media))
         elif type(message.get("tool_calls") or []) is list:
-            turns.append(Turn(role, text, index, _read_calls(message)))
+            turns.append(Turn(role, text or "", index, _read_calls(message), "", False, media))
         else:
             raise wrong_type(f"messages[{index}].tool_calls", "an array")
     return turns
@@ -186,11 +176,11 @@ def _error_in(body: Json, choice: Json) -> Json | None:
 
 
 class ChatStream(StreamReader):
-    def __init__(self, view: View, sending: Sending) -> None:
+    def __init__(self, request: Request, sending: Sending) -> None:
         super().__init__()
         self._dialect = sending.dialect
-        self._hide_usage = sending.ask_usage and not _wants_usage(view)
-        self._choices = view.choices if sending.dialect.many_choices else 1
+        self._hide_usage = sending.ask_usage and not _wants_usage(request)
+        self._choices = request.choices if sending.dialect.many_choices else 1
         self._finished_choices: set[str] = set()
         self._text: list[str] = []
         self._calls: dict[str, tuple[ToolCall, list[str]]] = {}
@@ -207,12 +197,11 @@ class ChatStream(StreamReader):
         for choice in choices:
             self._read_choice(choice)
         usage = chunk.get("usage") or ("x_groq" in chunk and as_dict(chunk["x_groq"]).get("usage"))
-        if usage and (counted := read_usage(usage, self._dialect)):
-            counted.tier = as_text(chunk.get("service_tier"))
-            self.partial.usage = counted
+        if usage and (counted := read_usage(chunk | {"usage": usage}, self._dialect)):
+            self.usage = counted
             self.usage_is_final = self.finished or not choices
         if b"error" in data:
-            self.partial.error = _error_in(chunk, choices[0] if choices else {})
+            self.error = _error_in(chunk, choices[0] if choices else {})
         return not (usage and self._hide_usage and not choices)
 
     def _read_choice(self, choice: Json) -> None:
@@ -226,18 +215,18 @@ class ChatStream(StreamReader):
         if len(delta) > 1 or not content:
             # Some servers send the same reasoning under both of its names.
             if (
-                aside := delta.get("reasoning")
+                unshown := delta.get("reasoning")
                 or delta.get("reasoning_content")
                 or delta.get("refusal")
                 or delta.get("audio")
             ):
-                self.saw(as_text(aside), prose=first)
+                self.saw(as_text(unshown), prose=first)
             legacy = delta.get("function_call")
             for piece in as_dicts(delta.get("tool_calls")) or ([{"function": legacy}] if legacy else ()):
                 self._read_call(piece, first)
         if (reason := choice.get("finish_reason")) and reason != "error":
             self.started = True
-            self.partial.truncated |= reason == "length"
+            self.truncated |= reason == "length"
             self._finished_choices.add(str(choice.get("index")))
             self.finished = len(self._finished_choices) >= self._choices
 
@@ -252,17 +241,15 @@ class ChatStream(StreamReader):
         key = str(
             piece["index"] if piece.get("index") is not None else piece.get("id") or next(reversed(self._calls), 0)
         )
-        call, parts = self._calls.setdefault(key, (ToolCall("", "", "", bool(custom)), []))
-        call.id = call.id or as_text(piece.get("id"))
-        call.name = call.name or as_text(details.get("name"))
+        call, parts = self._calls.get(key) or (ToolCall("", "", "", bool(custom)), [])
+        if not (call.id and call.name):
+            call = replace(call, id=call.id or as_text(piece.get("id")), name=call.name or as_text(details.get("name")))
+            self._calls[key] = call, parts
         parts.append(arguments)
 
-    def reply(self) -> Reply:
-        self.partial.text = "".join(self._text)
-        self.partial.calls = tuple(
-            ToolCall(call.id, call.name, "".join(parts), call.freeform) for call, parts in self._calls.values()
-        )
-        return self.partial
+    def written(self) -> Reply:
+        calls = (replace(call, arguments="".join(parts)) for call, parts in self._calls.values())
+        return Reply("".join(self._text), tuple(calls))
 
 
 CHAT = Chat()

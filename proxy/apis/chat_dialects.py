@@ -2,23 +2,22 @@
 
 import hashlib
 
-from proxy.apis.body import as_dicts
-from proxy.apis.view import Json
-from proxy.upstream.dialects import Dialect
+from proxy.core.dialects import Dialect
+from proxy.core.json import Json, as_dicts
 
 _MESSAGE_FIELDS = frozenset({"role", "content", "name", "tool_calls", "tool_call_id", "function_call"})
 _CALL_FIELDS = frozenset({"id", "type", "function", "custom"})
 _FOREIGN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
-def adapt_to_dialect(body: Json, dialect: Dialect) -> Json:
+def adapt_to_dialect(fields: Json, history: list[Json], dialect: Dialect) -> Json:
     """Top-level changes; None removes a field."""
     allowed = dialect.only_fields
-    changes: Json = {key: None for key in body if key in dialect.drops_fields or (allowed and key not in allowed)}
-    if body.get("n") == 1:
+    changes: Json = {key: None for key in fields if key in dialect.drops_fields or (allowed and key not in allowed)}
+    if fields.get("n") == 1:
         changes["n"] = None  # newer models refuse any explicit n
     messages: list[Json] = []
-    for message in body["messages"]:
+    for message in history:
         if dialect.short_call_ids and message["role"] == "user" and messages and messages[-1]["role"] == "tool":
             messages.append({"role": "assistant", "content": "I have the results."})
         messages.append(_adapt_message(message, dialect))

@@ -4,9 +4,16 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from proxy.apis import sse
-from proxy.apis.api import ConversationApi, Sending, StreamReader, asks_long_cache, content_text
-from proxy.apis.body import (
+from proxy.apis.api import ConversationApi, Sending, StreamReader, messages_of, read_content
+from proxy.apis.history import History
+from proxy.apis.request import Body, Request
+from proxy.core.chat import Reply, ToolCall, Turn, Usage
+from proxy.core.dialects import Dialect
+from proxy.core.json import (
+    Json,
     as_count,
     as_dict,
     as_dicts,
@@ -19,9 +26,6 @@ from proxy.apis.body import (
     whole_number,
     wrong_type,
 )
-from proxy.apis.view import Json, Media, Reply, ToolCall, Turn, View
-from proxy.pricing.rates import Usage
-from proxy.upstream.dialects import Dialect
 
 _LEAST_THINKING_BUDGET = 1024
 _ERROR_TYPES = {
@@ -33,57 +37,51 @@ _ERROR_TYPES = {
 class Messages(ConversationApi):
     name = "messages"
     path = "/messages"
-    prompt_fields = ("tools", "output_config", "output_format", "system", "messages")
+    prompt_fields = ("tools", "output_config", "output_format", "system")
     history_field = "messages"
 
-    def read(self, body: Json, raw: bytes | None = None) -> View:
-        model, messages, media = model_name(body), body.get("messages"), Media()
-        if type(messages) is not list or not messages:
-            raise wrong_type("messages", "an array of at least one message")
-        limit = whole_number(body, "max_tokens")
+    def read(self, body: Body) -> Request:
+        fields = body.fields
+        model, messages, limit = model_name(fields), messages_of(body), whole_number(fields, "max_tokens")
         if limit is None:
             raise wrong_type("max_tokens", "given, as a whole number")
-        system = content_text(body.get("system"), media, "system")[0]
-        turns = [Turn("system", system)] if system else []
-        for index, message in enumerate(messages):
-            turns += _read_message(message, index, media)
-        listed = as_dicts(optional(body, "tools", list))
-        thinks = as_dict(body.get("thinking")).get("type") == "enabled"
-        return View(
-            self, body, raw, model, bool(optional(body, "stream", bool)), turns, media,
+        system, media = read_content(fields.get("system"), "system")
+        history = History(messages, _read_turns, [Turn("system", system, media=media)] if system else [])
+        listed = as_dicts(optional(fields, "tools", list))
+        thinks = as_dict(fields.get("thinking")).get("type") == "enabled"
+        return Request(
+            self, body, history, model, bool(optional(fields, "stream", bool)),
             {as_text(tool.get("name")): tool.get("input_schema") for tool in listed},
             builtin_tools=any("input_schema" not in tool for tool in listed),
             limit=limit,
             least_limit=_LEAST_THINKING_BUDGET + 1 if thinks else 1,
-            structured=bool(as_dict(body.get("output_config")).get("format") or body.get("output_format"))
-            or as_dict(body.get("tool_choice")).get("type") == "tool",
-            tool_required=as_dict(body.get("tool_choice")).get("type") == "any",
-            tier=as_text(body.get("speed")),
-            long_cache=asks_long_cache(body, raw, media),
+            structured=bool(as_dict(fields.get("output_config")).get("format") or fields.get("output_format"))
+            or as_dict(fields.get("tool_choice")).get("type") == "tool",
+            tool_required=as_dict(fields.get("tool_choice")).get("type") == "any",
+            tier=as_text(fields.get("speed")),
         )  # fmt: skip
 
-    def changes(self, view: View, sending: Sending) -> Json:
+    def changes(self, request: Request, sending: Sending) -> Json:
         if not sending.limit:
             return {}
         changes: Json = {"max_tokens": sending.limit}
-        thinking = as_dict(view.body.get("thinking"))
+        thinking = as_dict(request.body.fields.get("thinking"))
         if as_count(thinking.get("budget_tokens")) >= sending.limit:
             changes["thinking"] = thinking | {"budget_tokens": max(_LEAST_THINKING_BUDGET, sending.limit * 3 // 4)}
         return changes
 
     def read_reply(self, body: Json, dialect: Dialect) -> Reply:
-        blocks = as_dicts(body.get("content"))
-        reply = Reply(
+        blocks, usage = as_dicts(body.get("content")), _read_usage(as_dict(body.get("usage")))
+        return Reply(
             "".join(as_text(block.get("text")) for block in blocks if block.get("type") == "text"),
             _read_calls(blocks),
-            _read_usage(as_dict(body.get("usage"))),
+            usage,
+            0 if usage else len(encode(blocks)),
             truncated=body.get("stop_reason") in ("max_tokens", "pause_turn"),
             error=as_dict(body.get("error")) or None,
         )
-        reply.output_bytes = 0 if reply.usage else len(encode(blocks))
-        return reply
 
-    def stream_reader(self, view: View, sending: Sending) -> StreamReader:
+    def stream_reader(self, request: Request, sending: Sending) -> StreamReader:
         return MessagesStream()
 
     def error_body(self, status: int, code: str, message: str) -> Json:
@@ -93,10 +91,10 @@ class Messages(ConversationApi):
     def error_event(self, code: str, message: str) -> bytes:
         return sse.event(self.error_body(500, code, message), "error")
 
-    def with_results(self, view: View, texts: Mapping[int, str]) -> View:
-        history = self.history(view)
+    def with_results(self, request: Request, texts: Mapping[int, str]) -> Request:
+        history = request.history.values()
         for index, text in texts.items():
-            turn = view.turns[index]
+            turn = request.turns[index]
             message = history[turn.item]
             if turn.role == "user":
                 history[turn.item] = self.rewritten(message, text)
@@ -104,7 +102,7 @@ class Messages(ConversationApi):
                 blocks = message["content"]
                 blocks = [self.rewritten(b, text) if b.get("tool_use_id") == turn.call_id else b for b in blocks]
                 history[turn.item] = message | {"content": blocks}
-        return self.with_history(view, history)
+        return self.with_history(request, history)
 
     def rewritten(self, item: Json, text: str, key: str = "content") -> Json:
         item = super().rewritten(item, text, key)
@@ -112,16 +110,14 @@ class Messages(ConversationApi):
             item[key].sort(key=lambda block: block.get("type") != "tool_result")
         return item
 
-    def for_last_answer(self, view: View) -> View:
-        return self.with_fields(view, {"stream": None, "tool_choice": {"type": "none"} if view.tools else None})
+    def for_last_answer(self, request: Request) -> Request:
+        return self.with_fields(request, {"stream": None, "tool_choice": {"type": "none"} if request.tools else None})
 
-    def with_temperature(self, view: View, temperature: float) -> View:
-        return super().with_temperature(view, min(1, temperature))
+    def with_temperature(self, request: Request, temperature: float) -> Request:
+        return super().with_temperature(request, min(1, temperature))
 
-    def question(self, model: str, text: str, limit: int) -> View:
-        return self.read({"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": limit})
-
-    def compose(self, view: View, model: str, text: str, call: ToolCall | None, usage: Usage) -> bytes:
+    def compose(self, request: Request, model: str, reply: Reply, usage: Usage) -> bytes:
+        text, call = reply.text, next(iter(reply.calls), None)
         block: Json = {"type": "text", "text": text}
         opening, delta = block | {"text": ""}, {"type": "text_delta", "text": text}
         if call:
@@ -135,7 +131,7 @@ class Messages(ConversationApi):
         ending = {"stop_reason": "tool_use" if call else "end_turn", "stop_sequence": None}
         counts = {"input_tokens": usage.input, "output_tokens": usage.output}
         message = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
-        if not view.stream:
+        if not request.stream:
             return encode(message | {"content": [block], "usage": counts} | ending)
         events: list[Json] = [
             {"type": "message_start", "message": message | {"content": [], "stop_reason": None, "usage": counts}},
@@ -148,21 +144,25 @@ class Messages(ConversationApi):
         return b"".join(sse.event(event, event["type"]) for event in events)
 
 
-def _read_message(message: Any, index: int, media: Media) -> list[Turn]:
+def _read_turns(messages: list[Any], first: int) -> list[Turn]:
+    return [turn for index, message in enumerate(messages, first) for turn in _read_message(message, index)]
+
+
+def _read_message(message: Any, index: int) -> list[Turn]:
     if type(message) is not dict or message.get("role") not in ("user", "assistant", "system"):
         raise wrong_type(f"messages[{index}]", "an object whose role is user, assistant or system")
     where, role, content = f"messages[{index}].content", message["role"], message.get("content")
-    text, has_media = content_text(content, media, where)
+    text, media = read_content(content, where)
     blocks = as_dicts(content)
     if role != "user":
-        return [Turn(role, text, index, _read_calls(blocks))]
+        return [Turn(role, text, index, _read_calls(blocks), media=media)]
     turns = []
     for block in blocks:
         if block.get("type") == "tool_result":
-            result, shows = content_text(block.get("content"), media, f"{where}[].content")
+            result, shows = read_content(block.get("content"), f"{where}[].content")
             failed = bool(block.get("is_error")) or block.get("status") == "failed"
             turns.append(Turn("tool", result, index, (), as_text(block.get("tool_use_id")), failed, shows))
-    return [*turns, Turn("user", text, index, has_media=has_media)] if text or has_media or not turns else turns
+    return [*turns, Turn("user", text, index, media=media)] if text or media or not turns else turns
 
 
 def _read_calls(blocks: list[Json]) -> tuple[ToolCall, ...]:
@@ -176,23 +176,29 @@ def _read_calls(blocks: list[Json]) -> tuple[ToolCall, ...]:
 def _read_usage(usage: Json) -> Usage | None:
     """Cache tokens are counted beside the input here, not inside it; compaction is counted beside both."""
     parts = [usage, *(part for part in as_dicts(usage.get("iterations")) if part.get("type") == "compaction")]
-    result = Usage(tier=as_text(usage.get("speed")))
-    for part in parts:
-        read, written = as_count(part.get("cache_read_input_tokens")), as_count(part.get("cache_creation_input_tokens"))
-        result.input += as_count(part.get("input_tokens")) + read + written
-        result.output += as_count(part.get("output_tokens"))
-        result.cached += read
-        result.cache_write += written
-        result.cache_write_long += as_count(as_dict(part.get("cache_creation")).get("ephemeral_1h_input_tokens"))
-    result.reasoning = min(result.output, as_count(as_dict(usage.get("output_tokens_details")).get("thinking_tokens")))
-    result.searches = as_count(as_dict(usage.get("server_tool_use")).get("web_search_requests"))
+
+    def total(*names: str) -> int:
+        return sum(as_count(part.get(name)) for part in parts for name in names)
+
+    cached, written, output = (
+        total("cache_read_input_tokens"),
+        total("cache_creation_input_tokens"),
+        total("output_tokens"),
+    )
+    result = Usage(
+        total("input_tokens") + cached + written, output, cached, written,
+        sum(as_count(as_dict(part.get("cache_creation")).get("ephemeral_1h_input_tokens")) for part in parts),
+        min(output, as_count(as_dict(usage.get("output_tokens_details")).get("thinking_tokens"))),
+        searches=as_count(as_dict(usage.get("server_tool_use")).get("web_search_requests")),
+        tier=as_text(usage.get("speed")),
+    )  # fmt: skip
     return result if result.input or result.output else None
 
 
 class MessagesStream(StreamReader):
     def __init__(self) -> None:
         super().__init__()
-        self._usage: Json = {}
+        self._reported: Json = {}
         self._text: list[str] = []
         self._calls: list[tuple[ToolCall, list[str]]] = []
         self._in_call = False
@@ -220,24 +226,21 @@ class MessagesStream(StreamReader):
                 self._count(event)
                 if delta.get("stop_reason"):
                     self.started = self.finished = self.usage_is_final = True
-                    self.partial.truncated = delta["stop_reason"] in ("max_tokens", "pause_turn")
+                    self.truncated = delta["stop_reason"] in ("max_tokens", "pause_turn")
             case "message_stop":
                 self.ended = True
                 return self.finished
             case "error":
-                self.partial.error = as_dict(event.get("error")) or {"message": "The stream failed."}
+                self.error = as_dict(event.get("error")) or {"message": "The stream failed."}
         return True
 
     def _count(self, holder: Json) -> None:
-        self._usage |= {key: value for key, value in as_dict(holder.get("usage")).items() if value is not None}
-        self.partial.usage = _read_usage(self._usage)
+        self._reported |= {key: value for key, value in as_dict(holder.get("usage")).items() if value is not None}
+        self.usage = _read_usage(self._reported)
 
-    def reply(self) -> Reply:
-        self.partial.text = "".join(self._text)
-        self.partial.calls = tuple(
-            ToolCall(call.id, call.name, "".join(parts) or call.arguments) for call, parts in self._calls
-        )
-        return self.partial
+    def written(self) -> Reply:
+        calls = (replace(call, arguments="".join(parts) or call.arguments) for call, parts in self._calls)
+        return Reply("".join(self._text), tuple(calls))
 
 
 MESSAGES = Messages()

@@ -5,9 +5,19 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
 from proxy.apis import sse
-from proxy.apis.api import ConversationApi, Sending, StreamReader, asks_long_cache, content_text, count_media
-from proxy.apis.body import (
+from proxy.apis.api import ConversationApi, Sending, StreamReader, read_content
+from proxy.apis.history import History
+from proxy.apis.openai_usage import read_usage
+from proxy.apis.request import Body, Request
+from proxy.core.chat import Reply, ToolCall, Turn, Usage
+from proxy.core.dialects import Dialect
+from proxy.core.json import (
+    Json,
     as_dict,
     as_dicts,
     as_json_text,
@@ -16,13 +26,10 @@ from proxy.apis.body import (
     model_name,
     optional,
     parse_reply,
+    split_array,
     whole_number,
     wrong_type,
 )
-from proxy.apis.openai_usage import read_usage
-from proxy.apis.view import Json, Media, Reply, ToolCall, Turn, View
-from proxy.pricing.rates import Usage
-from proxy.upstream.dialects import Dialect
 
 _NO_BACKGROUND = "loopfuse can't meter background responses. Send the call without 'background'."
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
@@ -31,49 +38,49 @@ _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 class Responses(ConversationApi):
     name = "responses"
     path = "/responses"
-    prompt_fields = ("tools", "text", "prompt", "instructions", "input")
+    prompt_fields = ("tools", "text", "prompt", "instructions")
     history_field = "input"
     text_part = "input_text"
 
-    def read(self, body: Json, raw: bytes | None = None) -> View:
-        model, media = model_name(body), Media()
-        items = _items(body)
-        turns = [Turn("system", text)] if (text := optional(body, "instructions", str)) else []
-        turns += _read_turns(items, media)
-        conversation = as_text(body.get("conversation")) or as_text(as_dict(body.get("conversation")).get("id"))
-        references = [as_text(item.get("id")) for item in items if _is_reference(item)]
-        references += filter(None, [optional(body, "previous_response_id", str), conversation])
-        listed = as_dicts(optional(body, "tools", list))
+    def read(self, body: Body) -> Request:
+        fields = body.fields
+        model, (items, outlines) = model_name(fields), _items(body)
+        history = History(
+            items, _read_turns, [Turn("system", text)] if (text := optional(fields, "instructions", str)) else []
+        )
+        conversation = as_text(fields.get("conversation")) or as_text(as_dict(fields.get("conversation")).get("id"))
+        references = [as_text(item.id) for item in outlines if item.is_reference]
+        references += filter(None, [optional(fields, "previous_response_id", str), conversation])
+        listed = as_dicts(optional(fields, "tools", list))
         tools = {as_text(tool.get("name")) or as_text(tool.get("type")): tool.get("parameters") for tool in listed}
-        return View(
-            self, body, raw, model, bool(optional(body, "stream", bool)), turns, media, tools,
+        return Request(
+            self, body, history, model, bool(optional(fields, "stream", bool)), tools,
             builtin_tools=any(tool.get("type") not in ("function", "custom") for tool in listed),
-            limit=whole_number(body, "max_output_tokens", 1),
+            limit=whole_number(fields, "max_output_tokens", 1),
             least_limit=16,
-            structured=as_dict(as_dict(body.get("text")).get("format")).get("type", "text") != "text"
-            or type(body.get("tool_choice")) is dict,
-            tool_required=body.get("tool_choice") == "required",
-            tier=as_text(body.get("service_tier")),
-            long_cache=asks_long_cache(body, raw, media),
+            structured=as_dict(as_dict(fields.get("text")).get("format")).get("type", "text") != "text"
+            or type(fields.get("tool_choice")) is dict,
+            tool_required=fields.get("tool_choice") == "required",
+            tier=as_text(fields.get("service_tier")),
             session=conversation,
             references=tuple(references),
-            stored_prompt=as_text(as_dict(body.get("prompt")).get("id")),
-            unmetered=_NO_BACKGROUND if optional(body, "background", bool) else "",
+            stored_prompt=as_text(as_dict(fields.get("prompt")).get("id")),
+            unmetered=_NO_BACKGROUND if optional(fields, "background", bool) else "",
             stored_conversation=bool(conversation),
         )  # fmt: skip
 
-    def changes(self, view: View, sending: Sending) -> Json:
+    def changes(self, request: Request, sending: Sending) -> Json:
         changes: Json = {"max_output_tokens": sending.limit} if sending.limit else {}
-        if sending.foreign and not view.references and type(view.body.get("input")) is list:
+        if sending.foreign and not request.references and request.history.items:
             # Reasoning items and item ids mean something only to the provider that issued them.
-            portable = (item for item in view.body["input"] if item.get("type") != "reasoning")
+            portable = (item for item in request.history.values() if item.get("type") != "reasoning")
             changes["input"] = [{key: value for key, value in item.items() if key != "id"} for item in portable]
         return changes
 
     def read_reply(self, body: Json, dialect: Dialect) -> Reply:
         return _read_response(body, dialect)
 
-    def stream_reader(self, view: View, sending: Sending) -> StreamReader:
+    def stream_reader(self, request: Request, sending: Sending) -> StreamReader:
         return ResponsesStream(sending.dialect)
 
     def error_event(self, code: str, message: str) -> bytes:
@@ -81,33 +88,25 @@ class Responses(ConversationApi):
         flat = {"type": "error", "code": code, "message": message, "param": None, "sequence_number": 0}
         return sse.event(flat | self.error_body(500, code, message), "error")
 
-    def history(self, view: View) -> list[Json]:
-        return list(_items(view.body))
-
     def extended(self, item: Json, text: str, key: str = "content") -> Json:
         return super().extended(item, text, _text_key(item))
 
-    def with_note(self, view: View, note: str) -> View:
-        history = self.history(view)
-        if history and isinstance(history[-1].get("output"), dict):  # a screenshot, which can hold no text
-            return self.with_history(view, [*history, {"role": "user", "content": note}])
-        return super().with_note(view, note)
-
-    def with_results(self, view: View, texts: Mapping[int, str]) -> View:
-        history = self.history(view)
+    def with_results(self, request: Request, texts: Mapping[int, str]) -> Request:
+        history = request.history.values()
         for index, text in texts.items():
-            item = history[place := view.turns[index].item]
+            item = history[place := request.turns[index].item]
             if item.get("type", "message") in ("message", "function_call_output", "custom_tool_call_output"):
                 history[place] = self.rewritten(item, text, _text_key(item))
-        return self.with_history(view, history)
+        return self.with_history(request, history)
 
-    def for_last_answer(self, view: View) -> View:
-        return self.with_fields(super().for_last_answer(view), {"stream_options": None})
+    def for_last_answer(self, request: Request) -> Request:
+        return self.with_fields(super().for_last_answer(request), {"stream_options": None})
 
-    def question(self, model: str, text: str, limit: int) -> View:
-        return self.read({"model": model, "input": text, "max_output_tokens": limit, "store": False})
+    def question(self, model: str, text: str, limit: int) -> Request:
+        return self.request({"model": model, "input": text, "max_output_tokens": limit, "store": False})
 
-    def compose(self, view: View, model: str, text: str, call: ToolCall | None, usage: Usage) -> bytes:
+    def compose(self, request: Request, model: str, reply: Reply, usage: Usage) -> bytes:
+        text, call = reply.text, next(iter(reply.calls), None)
         part = {"type": "output_text", "text": text, "annotations": []}
         item: Json = {"type": "message", "id": f"msg_{secrets.token_hex(12)}", "role": "assistant", "content": [part]}
         if call:
@@ -123,7 +122,7 @@ class Responses(ConversationApi):
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning},
             },
         }  # fmt: skip
-        if not view.stream:
+        if not request.stream:
             return encode(response)
         place = {"item_id": item["id"], "output_index": 0}
         unwritten: Json = {"arguments": ""} if call else {"content": []}
@@ -147,20 +146,32 @@ class Responses(ConversationApi):
         )
 
 
-def _items(body: Json) -> list[Json]:
-    items = body.get("input")
-    if items is None or type(items) is str:
-        return [] if items is None else [{"role": "user", "content": items}]
-    if type(items) is not list or any(type(item) is not dict for item in items):
-        raise wrong_type("input", "a string or an array of items")
-    return items
+class _Outline(Struct, gc=False):
+    """As much of an item as tells whether it refers to something that the provider holds."""
+
+    type: Any = None
+    id: Any = None
+    role: Any = None
+    encrypted_content: Raw = Raw()
+
+    @property
+    def is_reference(self) -> bool:
+        if self.type == "reasoning":
+            return bool(self.id) and len(self.encrypted_content) <= len("null")
+        return self.type == "item_reference" or (self.type is self.role is None and self.id is not None)
 
 
-def _is_reference(item: Json) -> bool:
-    kind = item.get("type")
-    if kind == "reasoning":
-        return bool(item.get("id")) and not item.get("encrypted_content")
-    return kind == "item_reference" or (kind is None and "role" not in item and "id" in item)
+_read_outlines = msgspec.json.Decoder(list[_Outline]).decode
+
+
+def _items(body: Body) -> tuple[list[Raw], list[_Outline]]:
+    given = body.parts.get("input", Raw(b"null"))
+    if memoryview(given)[0] == ord('"'):
+        return [Raw(encode({"role": "user", "content": given}))], []
+    try:
+        return ([], []) if given == Raw(b"null") else (split_array(given), _read_outlines(given))
+    except (ValueError, RecursionError):
+        raise wrong_type("input", "a string or an array of items") from None
 
 
 def _text_key(item: Json) -> str:
@@ -176,51 +187,43 @@ def _read_call(item: Json) -> ToolCall | None:
     return ToolCall(as_text(item["call_id"]), name, as_json_text(arguments), kind != "function_call")
 
 
-def _read_turns(items: list[Json], media: Media) -> list[Turn]:
+def _read_turns(items: list[Json], first: int) -> list[Turn]:
     """One reply is several items here: reasoning, text and calls. They make one assistant turn."""
     turns: list[Turn] = []
     calls: dict[int, list[ToolCall]] = {}  # by turn
-    for index, item in enumerate(items):
+    for index, item in enumerate(items, first):
         role, output = item.get("role"), item.get("output")
         if as_text(item.get("type")).endswith("_output"):
-            if type(output) is dict:
-                text, has_media = "", count_media(output, media)
-            else:
-                text, has_media = content_text(output, media, f"input[{index}].output")
-                text = text or ("" if has_media or not output else as_json_text(output))
-            turns.append(Turn("tool", text, index, call_id=as_text(item.get("call_id")), has_media=has_media))
+            text, media = read_content([output] if type(output) is dict else output, f"input[{index}].output")
+            text = text or ("" if media or not output else as_json_text(output))
+            turns.append(Turn("tool", text, index, call_id=as_text(item.get("call_id")), media=media))
         elif role in ("user", "system", "developer"):
-            text, has_media = content_text(item.get("content"), media, f"input[{index}].content")
-            turns.append(Turn("user" if role == "user" else "system", text, index, has_media=has_media))
+            text, media = read_content(item.get("content"), f"input[{index}].content")
+            turns.append(Turn("user" if role == "user" else "system", text, index, media=media))
         else:
             if not turns or turns[-1].role != "assistant" or (role and turns[-1].text):
                 turns.append(Turn("assistant", "", index))
             if role:
-                turns[-1].text = content_text(item.get("content"), media, f"input[{index}].content")[0]
+                text, media = read_content(item.get("content"), f"input[{index}].content")
+                turns[-1] = replace(turns[-1], text=text, media=media)
             elif call := _read_call(item):
                 calls.setdefault(len(turns) - 1, []).append(call)
-    for index, made in calls.items():
-        turns[index].calls = tuple(made)
-    return turns
+    return [replace(turn, calls=tuple(calls[at])) if at in calls else turn for at, turn in enumerate(turns)]
 
 
 def _read_response(body: Json, dialect: Dialect) -> Reply:
     output = as_dicts(body.get("output"))
     parts = [part for item in output if item.get("type") == "message" for part in as_dicts(item.get("content"))]
-    reply = Reply(
+    usage = read_usage(body, dialect, "input", "output")
+    return Reply(
         "".join(as_text(part.get("text")) for part in parts),
         tuple(filter(None, map(_read_call, output))),
-        read_usage(body.get("usage"), dialect, "input", "output"),
+        usage and replace(usage, searches=sum(item.get("type") == "web_search_call" for item in output)),
+        0 if usage else len(encode(output)),
         truncated=body.get("status") == "incomplete",
         references=tuple(filter(None, (as_text(item.get("id")) for item in [*output, body]))),
         error=as_dict(body.get("error")) or None,
     )
-    if reply.usage:
-        reply.usage.tier = as_text(body.get("service_tier"))
-        reply.usage.searches = sum(item.get("type") == "web_search_call" for item in output)
-    else:
-        reply.output_bytes = len(encode(output))
-    return reply
 
 
 class ResponsesStream(StreamReader):
@@ -228,6 +231,7 @@ class ResponsesStream(StreamReader):
         super().__init__()
         self._dialect = dialect
         self._items: list[Json] = []
+        self._whole = Reply()
 
     def read(self, data: bytes) -> bool:
         event = as_dict(parse_reply(data))
@@ -239,20 +243,20 @@ class ResponsesStream(StreamReader):
             self.started = True
             self._items += [as_dict(event.get("item"))] if kind.endswith("done") else []
         elif kind in _ENDINGS:
-            response, seen = as_dict(event.get("response")), self.partial
-            self.partial = _read_response(response | {"output": response.get("output") or self._items}, self._dialect)
-            self.partial.output_bytes, self.partial.pieces = seen.output_bytes, seen.pieces
+            response = as_dict(event.get("response"))
+            self._whole = _read_response(response | {"output": response.get("output") or self._items}, self._dialect)
+            self.usage, self.truncated, self.error = self._whole.usage, self._whole.truncated, self._whole.error
             self.usage_is_final = self.ended = True
             if kind == "response.failed":
-                self.partial.error = self.partial.error or {"message": "The response failed."}
+                self.error = self.error or {"message": "The response failed."}
             else:
                 self.started = self.finished = True
         elif kind == "error" or event.get("error"):
-            self.partial.error = as_dict(event.get("error")) or event
+            self.error = as_dict(event.get("error")) or event
         return True
 
-    def reply(self) -> Reply:
-        return self.partial
+    def written(self) -> Reply:
+        return self._whole
 
 
 RESPONSES = Responses()

@@ -1,53 +1,63 @@
 """Embeddings and legacy completions: metered and held like any call, with no history to follow."""
 
+from msgspec import Raw
+
 from proxy.apis.api import Api, Sending, StreamReader
-from proxy.apis.body import as_dict, as_dicts, encode, model_name, optional, whole_number, wrong_type
 from proxy.apis.chat import ChatStream
+from proxy.apis.history import History
 from proxy.apis.openai_usage import read_usage
-from proxy.apis.view import Json, Reply, View
-from proxy.upstream.dialects import Dialect
+from proxy.apis.request import Body, Request
+from proxy.core.chat import Reply
+from proxy.core.dialects import Dialect
+from proxy.core.json import Json, as_dict, as_dicts, encode, model_name, optional, whole_number, wrong_type
 
 
 class Completions(Api):
     name = "chat"  # whoever speaks chat is asked for these too
     path = "/completions"
     takes_batches = True
-    prompt_fields: tuple[str, ...] = ("suffix", "prompt")
+    history_field = "prompt"
+    prompt_fields: tuple[str, ...] = ("suffix",)
 
-    def read(self, body: Json, raw: bytes | None = None) -> View:
-        prompt = body.get("prompt")
-        if type(prompt) not in (str, list):
-            raise wrong_type("prompt", "a string or an array")
+    def _prompt(self, body: Body) -> History:
+        """As one item without turns."""
+        history = History([body.parts.get(self.history_field, Raw(b"null"))], lambda items, first: [])
+        if type(history.values()[0]) not in (str, list):
+            raise wrong_type(self.history_field, "a string or an array")
+        return history
+
+    def read(self, body: Body) -> Request:
+        fields, history = body.fields, self._prompt(body)
+        (prompt,) = history.values()
         prompts = len(prompt) if type(prompt) is list and prompt and type(prompt[0]) is not int else 1
-        each = max(whole_number(body, "n", 1) or 1, whole_number(body, "best_of", 1) or 1)
-        stream, limit = bool(optional(body, "stream", bool)), whole_number(body, "max_tokens")
-        return View(self, body, raw, model_name(body), stream, [], limit=limit, choices=prompts * each)
+        each = max(whole_number(fields, "n", 1) or 1, whole_number(fields, "best_of", 1) or 1)
+        stream, limit = bool(optional(fields, "stream", bool)), whole_number(fields, "max_tokens")
+        return Request(self, body, history, model_name(fields), stream, limit=limit, choices=prompts * each)
 
     def ceiling(self, dialect: Dialect) -> int | None:
         return 16 if dialect.catalog in ("openai", "azure") else None
 
-    def changes(self, view: View, sending: Sending) -> Json:
+    def changes(self, request: Request, sending: Sending) -> Json:
         changes: Json = {"max_tokens": sending.limit} if sending.limit else {}
-        if view.stream and sending.ask_usage:
-            changes["stream_options"] = as_dict(view.body.get("stream_options")) | {"include_usage": True}
+        if request.stream and sending.ask_usage:
+            changes["stream_options"] = as_dict(request.body.fields.get("stream_options")) | {"include_usage": True}
         return changes
 
     def read_reply(self, body: Json, dialect: Dialect) -> Reply:
-        usage, seen = read_usage(body.get("usage"), dialect), len(encode(as_dicts(body.get("choices"))))
+        usage, seen = read_usage(body, dialect), len(encode(as_dicts(body.get("choices"))))
         return Reply(usage=usage, output_bytes=seen, error=as_dict(body.get("error")) or None)
 
-    def stream_reader(self, view: View, sending: Sending) -> StreamReader:
-        return ChatStream(view, sending)
+    def stream_reader(self, request: Request, sending: Sending) -> StreamReader:
+        return ChatStream(request, sending)
 
 
 class Embeddings(Completions):
     path = "/embeddings"
-    prompt_fields = ("input",)
+    history_field = "input"
+    prompt_fields = ()
 
-    def read(self, body: Json, raw: bytes | None = None) -> View:
-        if type(body.get("input")) not in (str, list):
-            raise wrong_type("input", "a string or an array")
-        return View(self, body, raw, model_name(body), False, [], limit=0)
+    def read(self, body: Body) -> Request:
+        return Request(self, body, self._prompt(body), model_name(body.fields), limit=0)
 
 
 COMPLETIONS = Completions()

@@ -2,7 +2,7 @@
 
 import re
 
-from proxy.apis.body import encode
+from proxy.core.json import encode
 
 MAX_EVENT_BYTES = 32 * 2**20
 _BLANK_LINE = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")

@@ -7,9 +7,9 @@ from contextlib import suppress
 import click
 
 from proxy.cli import options
+from proxy.core.money import dollars
 from proxy.demo.agent import Run
 from proxy.demo.scenes import SCENES, stage
-from proxy.pricing.money import dollars
 
 _TOLD = {"nudged": "nudged", "retried": "429 absorbed", "downgraded": "downgraded"}
 

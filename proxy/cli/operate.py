@@ -9,8 +9,7 @@ import click
 
 from proxy.cli import options
 from proxy.cli.remote import NotFound, Remote, money, print_json, print_table, printable, remote_command
-
-ACTIVE_SECONDS = 600
+from proxy.runs.conversation import ACTIVE_SECONDS
 
 
 def _status(conversation: Any) -> str:

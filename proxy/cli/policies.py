@@ -13,9 +13,9 @@ import click
 from proxy.cli import options, summary
 from proxy.policy.json_schema import json_schema
 from proxy.policy.load import PRESETS, load_policy, preset_names
-from proxy.server.settings import Source, key_digest
+from proxy.policy.models import Upstream
+from proxy.policy.settings import Source, key_digest
 from proxy.upstream import client
-from proxy.upstream.targets import Endpoint
 
 PROBE_SECONDS = 15
 
@@ -56,36 +56,36 @@ def check(file: Path, probe: bool) -> None:
             )
         if probe:
             settings = Source(file, environment=options.OWN_ENVIRONMENT, dotenv=Path(options.DOTENV)).settings(policy)
-            if not asyncio.run(_probe_all(list(settings.targets.endpoints.values()))):
+            if not asyncio.run(_probe_all(list(settings.models.upstreams.values()))):
                 raise SystemExit(1)
 
 
-async def _probe_all(endpoints: list[Endpoint]) -> bool:
+async def _probe_all(upstreams: list[Upstream]) -> bool:
     async with client.new_session() as session:
-        results = await asyncio.gather(*(_probe(session, endpoint) for endpoint in endpoints))
+        results = await asyncio.gather(*(_probe(session, upstream) for upstream in upstreams))
     click.echo(
-        summary.aligned([("upstream", f"{e.name}: {text}") for e, (_, text) in zip(endpoints, results, strict=True)])
+        summary.aligned([("upstream", f"{e.name}: {text}") for e, (_, text) in zip(upstreams, results, strict=True)])
     )
     return all(works for works, _ in results)
 
 
-async def _probe(session: aiohttp.ClientSession, endpoint: Endpoint) -> tuple[bool, str]:
-    api = "messages" if endpoint.dialect.catalog == "anthropic" else "chat"
+async def _probe(session: aiohttp.ClientSession, upstream: Upstream) -> tuple[bool, str]:
+    api = "messages" if upstream.dialect.catalog == "anthropic" else "chat"
     version = [("anthropic-version", "2023-06-01")] * (api == "messages")
-    headers = client.request_headers(version, endpoint, own_upstream=True, callers_key=None, api=api)
-    path = "/key" if endpoint.dialect.catalog == "openrouter" else "/models"  # whose list of models is public
+    headers = client.request_headers(version, upstream, own_upstream=True, callers_key=None, api=api)
+    path = "/key" if upstream.dialect.catalog == "openrouter" else "/models"  # whose list of models is public
     start = time.monotonic()
     try:
         async with asyncio.timeout(PROBE_SECONDS):
-            response = await client.send(session, "GET", endpoint, endpoint.url(path), headers, None, PROBE_SECONDS)
+            response = await client.send(session, "GET", upstream, upstream.url(path), headers, None, PROBE_SECONDS)
             response.close()
     except client.CONNECTION_ERRORS as error:
         return False, f"no answer ({type(error).__name__}); check its base_url"
     took = f"{(time.monotonic() - start) * 1000:.0f} ms"
     if response.status in (401, 403):
         return (
-            (False, f"refused the key in {endpoint.key_env} ({took})")
-            if endpoint.key
+            (False, f"refused the key in {upstream.key_env} ({took})")
+            if upstream.key
             else (True, f"reachable, and wants callers' keys ({took})")
         )
     return (

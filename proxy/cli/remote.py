@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from proxy.admin import token
 from proxy.cli import options
-from proxy.dashboard import token
-from proxy.pricing.money import NANO, dollars
+from proxy.core.money import NANO, dollars
 
 DEFAULT_URL = "http://127.0.0.1:8787"
 

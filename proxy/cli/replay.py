@@ -1,5 +1,6 @@
 """`loopfuse replay`."""
 
+import asyncio
 import json
 import time
 from collections import Counter
@@ -11,11 +12,10 @@ from rich.progress import Progress
 
 from proxy.cli import options
 from proxy.cli.remote import print_table
-from proxy.policy.schema import Policy
-from proxy.pricing.money import dollars
-from proxy.replay.player import Player, Result
+from proxy.core.money import dollars
+from proxy.policy.settings import Source
+from proxy.replay.player import Player, Result, replayable
 from proxy.replay.recordings import read_recordings
-from proxy.server.settings import Settings, Source
 
 _SHOWN = 40
 
@@ -26,18 +26,9 @@ _SHOWN = 40
 @options.as_json
 def replay(file: Path, policy: Path | None, as_json: bool) -> None:
     """Tell what a policy would have done to recorded runs."""
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    with options.explained(), file.open("rb") as stream:
+    with options.explained():
         source = Source(policy)
-        player = Player(_offline(source.policy(source.read())), time.time())
-        results = []
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-            task = progress.add_task("Replaying", total=file.stat().st_size or None)
-            for recording in read_recordings(stream, lambda problem: console.print(f"{file}: skipped {problem}")):
-                if result := player.play(recording):
-                    results.append(result)
-                progress.update(task, completed=stream.tell() if stream.seekable() else 0)
-    results += player.captured.values()
+        results = asyncio.run(_play(file, Player(replayable(source.policy(source.read())), time.time())))
     if not results:
         raise click.ClickException(
             f"{file} holds no runs; each line should be a JSON object with messages, or a captured call"
@@ -49,13 +40,18 @@ def replay(file: Path, policy: Path | None, as_json: bool) -> None:
         _summarise(results)
 
 
-def _offline(policy: Policy) -> Settings:
-    """Nothing is sent, so the policy's keys and certificates need not be at hand."""
-    upstreams = {
-        name: u.model_copy(update={"api_key_env": None, "ca_file": None}) for name, u in policy.upstreams.items()
-    }
-    agents = {name: agent.model_copy(update={"key_env": None}) for name, agent in policy.agents.items()}
-    return Settings(policy.model_copy(update={"upstreams": upstreams, "agents": agents, "alerts": ()}), {}, Path())
+async def _play(file: Path, player: Player) -> list[Result]:
+    console, results = Console(stderr=True, markup=False, highlight=False, soft_wrap=True), []
+    with (
+        file.open("rb") as stream,
+        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
+    ):
+        task = progress.add_task("Replaying", total=file.stat().st_size or None)
+        for recording in read_recordings(stream, lambda problem: console.print(f"{file}: skipped {problem}")):
+            if result := await player.play(recording):
+                results.append(result)
+            progress.update(task, completed=stream.tell() if stream.seekable() else 0)
+    return [*results, *player.captured.values()]
 
 
 def _summarise(results: list[Result]) -> None:
@@ -75,4 +71,6 @@ def _summarise(results: list[Result]) -> None:
         f"{len(results):,} runs: {len(stopped):,} stopped{f' ({codes})' if codes else ''}, {nudged:,} only nudged."
     )
     click.echo(f"Cost {dollars(cost)} as recorded, {dollars(guarded)} under this policy: {saved:.0%} saved.")
+    if cut := sum(result.cut_short for result in results):
+        click.echo(f"Replies that a cap would have cut short: {cut:,}. Their runs might not have gone on as recorded.")
     click.echo("Runs without usage count four bytes a token, and unknown models cost unknown_models.price.")

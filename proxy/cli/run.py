@@ -8,24 +8,24 @@ import sys
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import click
 
+from proxy.admin.report import build_report
 from proxy.cli import options
-from proxy.clock import Clock
-from proxy.dashboard.report import build_report
+from proxy.core.clock import Clock
+from proxy.core.dialects import DIALECTS
+from proxy.core.money import NANO, dollars, nanousd
 from proxy.ledger.sqlite import SqliteLedger
-from proxy.observe.decision import Decision
+from proxy.ledger.sqlite_database import in_memory
 from proxy.observe.log import Log
+from proxy.observe.record import CallRecord
 from proxy.policy.document import PolicyError
 from proxy.policy.schema import Budget, Policy, TokenPrice, Upstream
+from proxy.policy.settings import Settings, Source
 from proxy.policy.values import parse_base_url
-from proxy.pricing.money import NANO, dollars, nanousd
 from proxy.server.runtime import Runtime
 from proxy.server.serving import serving
-from proxy.server.settings import Settings, Source
-from proxy.upstream.dialects import DIALECTS
 
 _PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -50,14 +50,14 @@ def run(
 ) -> None:
     """Run COMMAND behind a private proxy, and print its receipt."""
     source = Source(policy, upstream, price, environment=options.OWN_ENVIRONMENT, dotenv=Path(options.DOTENV))
-    with options.explained(), TemporaryDirectory(prefix="loopfuse-") as folder:
+    with options.explained():
         content = source.read()
         loaded = source.policy(content)
         if not upstream and not Source(policy).policy(content).upstreams:
             loaded = loaded.model_copy(update={"upstreams": _earlier_upstreams(price)})
         cap = loaded.conversation.max_usd if max_usd is None else max_usd
         settings = source.settings(_capped(loaded, cap, is_built_in=policy is None))
-        raise SystemExit(asyncio.run(_run(settings, Path(folder), command, cap)))
+        raise SystemExit(asyncio.run(_run(settings, command, cap)))
 
 
 def _earlier_upstreams(price: TokenPrice | None) -> dict[str, Upstream]:
@@ -100,27 +100,27 @@ class _Notes(Log):
         super().__init__(sys.stderr.buffer, readable=sys.stderr.isatty())
         self.notes: dict[str, None] = {}
 
-    def call(self, decision: Decision) -> None:
-        if decision.outcome == "stopped" or decision.code == "request_too_costly":
-            self.notes[f"stopped: {decision.code} ({decision.limit})"] = None
-        elif decision.outcome in ("failed", "refused"):
-            self.notes[f"a call failed: {decision.code} (status {decision.status})"] = None
-        if decision.would_stop:
-            self.notes[f"shadow mode, so nothing was enforced; it would have stopped: {decision.would_stop}"] = None
-        if decision.price_guessed:
+    def call(self, record: CallRecord) -> None:
+        if record.outcome == "stopped" or record.code == "request_too_costly":
+            self.notes[f"stopped: {record.code} ({record.limit})"] = None
+        elif record.outcome in ("failed", "refused"):
+            self.notes[f"a call failed: {record.code} (status {record.status})"] = None
+        if record.would_stop:
+            self.notes[f"shadow mode, so nothing was enforced; it would have stopped: {record.would_stop}"] = None
+        if record.price_guessed:
             self.notes["a model's price was unknown and guessed; give --price IN,OUT"] = None
-        if decision.estimated:
+        if record.estimated:
             self.notes["some calls reported no usage, so their cost is an estimate"] = None
 
 
-async def _run(settings: Settings, folder: Path, command: tuple[str, ...], cap: Decimal | None) -> int:
+async def _run(settings: Settings, command: tuple[str, ...], cap: Decimal | None) -> int:
     clock, notes = Clock(), _Notes()
-    ledger = SqliteLedger(folder / "ledger.db", clock)
+    ledger = SqliteLedger(in_memory(), clock)
     runtime = Runtime(settings, ledger, clock, notes, secrets.token_urlsafe(24))
     async with serving(runtime, "127.0.0.1", 0) as url:
         status = await _supervise(command, _environment(url))
         await runtime.drain(2)
-        await runtime.history.flush(ledger)
+        await runtime.observer.history.flush(ledger)
         total = (await build_report(ledger, "day", 400))["total"]
     calls = "1 call" if total["calls"] == 1 else f"{total['calls']} calls"
     spent = dollars(round(total["cost_usd"] * NANO)) + ("" if cap is None else f" of {dollars(nanousd(cap))}")

@@ -13,17 +13,17 @@ from urllib.parse import quote
 
 import click
 
+from proxy.admin import token
 from proxy.cli import options, summary
-from proxy.clock import Clock
-from proxy.dashboard import token
+from proxy.core.clock import Clock
 from proxy.ledger.open import ledger_path, open_ledger
 from proxy.observe.log import Log
+from proxy.policy.catalog import find_listing
 from proxy.policy.schema import TokenPrice
-from proxy.pricing.catalog import find_listing
+from proxy.policy.settings import Source
 from proxy.server.reload import Reloader
 from proxy.server.runtime import Runtime
 from proxy.server.serving import serving
-from proxy.server.settings import Source
 
 
 @click.command()

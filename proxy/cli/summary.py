@@ -5,10 +5,10 @@ from contextlib import suppress
 from decimal import Decimal
 from urllib.parse import urlsplit
 
+from proxy.core.money import dollars, nanousd
 from proxy.policy.schema import Budget, Policy, Rules
+from proxy.policy.settings import Settings
 from proxy.policy.values import duration_text
-from proxy.pricing.money import dollars, nanousd
-from proxy.server.settings import Settings
 
 
 def limits_lines(policy: Policy) -> list[tuple[str, str]]:
@@ -48,22 +48,22 @@ def _budget(budget: Budget) -> str:
 
 def upstream_lines(settings: Settings) -> list[tuple[str, str]]:
     lines = []
-    for endpoint in settings.targets.endpoints.values():
-        key = f"key from {endpoint.key_env}" if endpoint.key else "no key" if settings.by_key else "callers' own keys"
-        lines.append(("upstream", f"{endpoint.base_url.partition('?')[0]} ({key})"))
+    for upstream in settings.models.upstreams.values():
+        key = f"key from {upstream.key_env}" if upstream.key else "no key" if settings.by_key else "callers' own keys"
+        lines.append(("upstream", f"{upstream.base_url.partition('?')[0]} ({key})"))
     return lines
 
 
 def advice(settings: Settings) -> list[str]:
     notes, policy = [], settings.policy
-    for index, endpoint in enumerate(settings.targets.endpoints.values()):
-        has_prices = endpoint.price or any(model.price for model in policy.models.values())
+    for index, upstream in enumerate(settings.models.upstreams.values()):
+        has_prices = upstream.price or any(model.price for model in policy.models.values())
         if (
-            (endpoint.dialect.self_hosted or _is_local(endpoint.base_url))
+            (upstream.dialect.self_hosted or _is_local(upstream.base_url))
             and not has_prices
             and (guess := policy.unknown_models.price)
         ):
-            fix = "--price IN,OUT (0,0 if it is free)" if index == 0 else f"upstreams.{endpoint.name}.price"
+            fix = "--price IN,OUT (0,0 if it is free)" if index == 0 else f"upstreams.{upstream.name}.price"
             notes.append(
                 f"this local upstream has no price, so unknown models count as ${guess.input} in "
                 f"and ${guess.output} out a million tokens. Set {fix}"

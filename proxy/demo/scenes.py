@@ -11,15 +11,16 @@ from tempfile import TemporaryDirectory
 import httpx
 from aiohttp import web
 
-from proxy.clock import Clock
+from proxy.core.clock import Clock
 from proxy.demo.agent import Run, solve
 from proxy.demo.provider import Provider
 from proxy.ledger.sqlite import SqliteLedger
+from proxy.ledger.sqlite_database import in_memory
 from proxy.observe.log import Log
 from proxy.policy.load import parse_policy
+from proxy.policy.settings import Settings
 from proxy.server.runtime import Runtime
 from proxy.server.serving import serving
-from proxy.server.settings import Settings
 
 POLICY = """
 upstreams:
@@ -104,9 +105,7 @@ async def stage(port: int) -> AsyncIterator[Stage]:
         provider_url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
         with TemporaryDirectory(prefix="loopfuse-demo-") as folder:
             settings = Settings(parse_policy(POLICY.replace("URL", f'"{provider_url}"').encode()), {}, Path(folder))
-            runtime = Runtime(
-                settings, SqliteLedger(Path(folder, "ledger.db"), clock), clock, Log(None), secrets.token_urlsafe(12)
-            )
+            runtime = Runtime(settings, SqliteLedger(in_memory(), clock), clock, Log(None), secrets.token_urlsafe(12))
             async with (
                 serving(runtime, "127.0.0.1", port) as url,
                 httpx.AsyncClient(trust_env=False, timeout=60) as http,

@@ -5,71 +5,105 @@ trimmed prefix many times over, and the provider's prompt cache keeps working.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import accumulate
 
 from msgspec import Struct
 
 from proxy.apis.api import ConversationApi
-from proxy.apis.body import encode
-from proxy.apis.view import Turn, View
-from proxy.conversation.steps import OBSERVATION, read_action
+from proxy.apis.request import Request
+from proxy.budget.estimate import prompt_bytes
+from proxy.core.chat import Turn
+from proxy.core.errors import Refusal
+from proxy.core.json import encode
 from proxy.guards.tools import shortened
-from proxy.refusal import Refusal
+from proxy.guards.verdict import Room, Run, Trimming, Verdict
+from proxy.policy.models import Deployment
+from proxy.policy.schema import Context
+from proxy.runs.steps import OBSERVATION, read_action
 
 BYTES_PER_TOKEN = 3  # cautious: English runs near 4, code near 3.5, Chinese near 3
-IMAGE_TOKENS = 1500
+LIKELY_IMAGE_TOKENS = 1500
 SHORT_RESULT_CHARS = 400
 DIGEST_BYTES = 1500
+_ROOM_FOR_REPLY = 4096
 _STRIDES = 4  # to the limit
 
 
-class Room(Struct):
-    tokens: int | None
-    messages: int | None
-    keep_steps: int
-    key: str  # the policy key to name in a refusal
-
-
-class Trimmed(Struct):
-    view: View
+class Trimmed(Struct, frozen=True):
+    request: Request
     dropped: Sequence[Turn] = ()
 
 
-def estimated_tokens(view: View) -> int:
-    text_bytes = max(0, len(view.api.prompt(view)) - view.media.inline_bytes)
-    return -(-text_bytes // BYTES_PER_TOKEN) + view.media.images * IMAGE_TOKENS
-
-
-def _fits(view: View, room: Room) -> bool:
-    assert isinstance(view.api, ConversationApi)
-    return (room.messages is None or len(view.api.history(view)) <= room.messages) and (
-        room.tokens is None or estimated_tokens(view) <= room.tokens
+def fit(run: Run, verdict: Verdict) -> Verdict:
+    rules, request = run.rules.context, verdict.request
+    room = window_room(request, verdict.switch_to or verdict.deployments[0], rules)
+    if rules.max_input_tokens or rules.max_messages:
+        tokens = min(filter(None, (rules.max_input_tokens, room.tokens if room else None)), default=None)
+        key = "context.max_input_tokens" if rules.max_input_tokens else "context.max_messages"
+        room = Room(tokens, rules.max_messages, rules.keep_steps, key)
+    try:
+        trimmed = trim(request, room) if room else None
+    except Refusal as refusal:
+        return verdict.refused(refusal)
+    if not (room and trimmed):
+        return verdict
+    return verdict.acted(
+        "trimmed", room.key, request=trimmed.request, trimming=Trimming(request, room, trimmed.dropped)
     )
 
 
-def trim(view: View, room: Room, summary: str | None = None) -> Trimmed | None:
-    """None if it already fits. `summary` stands in for the list of dropped steps."""
-    api = view.api
-    if not isinstance(api, ConversationApi) or _fits(view, room):
+def window_room(request: Request, deployment: Deployment, rules: Context) -> Room | None:
+    if not rules.fit_window or deployment.window is None:
         return None
-    starts = _step_starts(view.turns)
+    reply = min(request.limit or _ROOM_FOR_REPLY, deployment.window // 2)
+    return Room(deployment.window - reply, None, rules.keep_steps, "context.fit_window")
+
+
+def shrunk(request: Request, stated_window: int | None, rules: Context) -> Request | None:
+    """After the provider has said that it is too long. None if it can't be made shorter."""
+    tokens = estimated_tokens(request)
+    for size in (min(tokens * 2 // 3, (stated_window or tokens) * 3 // 4), tokens - 1):
+        with suppress(Refusal):
+            if trimmed := trim(request, Room(size, None, rules.keep_steps, "context.on_overflow")):
+                return trimmed.request
+    return None
+
+
+def estimated_tokens(request: Request) -> int:
+    text_bytes = max(0, len(prompt_bytes(request)) - sum(len(each.data) for each in request.history.media()))
+    return -(-text_bytes // BYTES_PER_TOKEN) + request.images * LIKELY_IMAGE_TOKENS
+
+
+def _fits(request: Request, room: Room) -> bool:
+    return (room.messages is None or len(request.history.items) <= room.messages) and (
+        room.tokens is None or estimated_tokens(request) <= room.tokens
+    )
+
+
+def trim(request: Request, room: Room, summary: str | None = None) -> Trimmed | None:
+    """None if it already fits. `summary` stands in for the list of dropped steps."""
+    api = request.api
+    if not isinstance(api, ConversationApi) or _fits(request, room):
+        return None
+    starts = _step_starts(request.turns)
     starts = starts[: max(0, len(starts) - room.keep_steps + 1)]  # the last of these begins what always stays
     if len(starts) < 2:
         raise _cannot_fit(room)
 
-    def shorten(end: int) -> View:
-        return api.with_results(view, _shortened_results(view.turns[:end]))
+    def shorten(end: int) -> Request:
+        return api.with_results(request, _shortened_results(request.turns[:end]))
 
     if _fits(short := shorten(starts[-1]), room):
-        end = _first_that_fits(_edges(view, starts, room), lambda end: _fits(shorten(end), room))
+        end = _first_that_fits(_edges(request, starts, room), lambda end: _fits(shorten(end), room))
         return Trimmed(shorten(end))
 
-    def drop(end: int, size: int = _digest_size(room)) -> View:
-        return api.without_turns(short, starts[0], end, _digest(view.turns[starts[0] : end], summary, size))
+    def drop(end: int, size: int = _digest_size(room)) -> Request:
+        return api.without_turns(short, starts[0], end, _digest(request.turns[starts[0] : end], summary, size))
 
     if _fits(drop(starts[-1]), room):
         end = _first_that_fits(_edges(short, starts, room), lambda end: _fits(drop(end), room))
-        return Trimmed(drop(end), view.turns[starts[0] : end])
+        return Trimmed(drop(end), request.turns[starts[0] : end])
     if _fits(bare := drop(starts[-1], 0), room):
         return Trimmed(bare)
     raise _cannot_fit(room)
@@ -89,19 +123,18 @@ def _step_starts(turns: Sequence[Turn]) -> list[int]:
     return starts
 
 
-def _edges(view: View, starts: list[int], room: Room) -> list[int]:
+def _edges(request: Request, starts: list[int], room: Room) -> list[int]:
     """The step starts at which the history so far has grown by another stride."""
-    assert isinstance(view.api, ConversationApi)
     share_of_room = [
         max(
             len(encode(item)) / BYTES_PER_TOKEN / room.tokens if room.tokens else 0,
             1 / room.messages if room.messages else 0,
         )
-        for item in view.api.history(view)
+        for item in request.history.values()
     ]
     before = [0.0, *accumulate(share_of_room)]
     strides = [
-        int((before[view.turns[start].item] - before[view.turns[starts[0]].item]) * _STRIDES) for start in starts
+        int((before[request.turns[start].item] - before[request.turns[starts[0]].item]) * _STRIDES) for start in starts
     ]
     return [*(starts[at] for at in range(1, len(starts) - 1) if strides[at] > strides[at - 1]), starts[-1]]
 

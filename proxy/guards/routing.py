@@ -1,32 +1,56 @@
-"""Choosing a model for an alias such as `auto`."""
+"""Which models may answer a request, also for an alias such as `auto`."""
 
-from collections.abc import Sequence
+from msgspec.structs import replace
 
-from proxy.apis.view import View
-from proxy.conversation.memory import Memory
+from proxy.apis.request import Request
+from proxy.budget.plan import Plan
+from proxy.core.errors import Refusal
 from proxy.guards.context import estimated_tokens
-from proxy.policy.schema import Route
+from proxy.guards.verdict import Run, Verdict
+from proxy.policy.schema import Route, overridden
+from proxy.runs.state import RoutingState
 
 
-def choose_route(view: View, routes: Sequence[Route], memory: Memory) -> Route | None:
-    """The conversation keeps its first choice for as long as the policy offers it."""
-    offered = [route for route in routes if route.alias == view.model]
-    if not offered:
-        return None
-    route = next((route for route in offered if route.model == memory.route), None)
-    route = route or next(route for route in offered if _matches(route, view))
-    memory.route = route.model
-    return route
+def choose(run: Run, verdict: Verdict) -> Verdict:
+    request, state, settings = run.request, verdict.state.routing, run.caller.settings
+    model = request.model
+    if offered := [route for route in settings.policy.routes if route.alias == model]:
+        # The conversation keeps its first choice for as long as the policy offers it.
+        route = next((route for route in offered if route.model == state.route), None)
+        route = route or next(route for route in offered if _matches(route, request))
+        model, verdict = route.model, verdict.found("routed").with_state(routing=replace(state, route=route.model))
+        verdict = replace(verdict, timeouts=overridden(verdict.timeouts, route.timeouts))
+    deployments = kept = settings.models.chain(model, request.api.name)
+    if request.references or request.stored_prompt:  # only one upstream holds that state
+        keeper = (request.references and state.upstream) or deployments[0].upstream.name
+        kept = [deployment for deployment in deployments if deployment.upstream.name == keeper]
+    verdict = replace(verdict, home=deployments[0].upstream, deployments=kept or deployments[:1])
+    if request.unmetered:
+        return verdict.refused(Refusal("unguarded_endpoint", request.unmetered))
+    return verdict if deployments[0].is_priced else verdict.refused(unpriced())
 
 
-def _matches(route: Route, view: View) -> bool:
-    if route.tools not in (None, bool(view.tools)) or route.images not in (None, bool(view.media.images)):
+def unpriced() -> Refusal:
+    message = (
+        "loopfuse knows no price for this model. Give it one under models in the policy, or change unknown_models."
+    )
+    return Refusal("unpriced_model", message, limit="unknown_models")
+
+
+def after_reply(state: RoutingState, plan: Plan, *, is_fallback: bool) -> RoutingState:
+    upstream = plan.quote.deployment.upstream.name
+    downgraded_for = state.downgraded_for if is_fallback else plan.downgraded_for or state.downgraded_for
+    return RoutingState(upstream, state.mixed or state.upstream not in ("", upstream), state.route, downgraded_for)
+
+
+def _matches(route: Route, request: Request) -> bool:
+    if route.tools not in (None, bool(request.tools)) or route.images not in (None, bool(request.images)):
         return False
     if route.min_input_tokens or route.max_input_tokens:
-        tokens = estimated_tokens(view)
+        tokens = estimated_tokens(request)
         if not (route.min_input_tokens or 0) <= tokens <= (route.max_input_tokens or tokens):
             return False
-    task = next((turn.text for turn in view.turns if turn.role == "user"), "").casefold()
+    task = next((turn.text for turn in request.turns if turn.role == "user"), "").casefold()
     return not route.keywords or any(_has_word(task, word.casefold()) for word in route.keywords)
 
 

@@ -1,6 +1,6 @@
 """A reply that repeats one passage without end."""
 
-from proxy.conversation.memory import Stop
+from proxy.core.errors import Stop
 
 RUNAWAY = Stop(
     "loop_detected",

@@ -4,14 +4,23 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from proxy.apis.body import decode, encode
-from proxy.apis.view import Reply, ToolCall, View
-from proxy.conversation.prints import result_text
-from proxy.conversation.steps import ACTION, OBSERVATION, Action, Step
+from msgspec import Struct
+from msgspec.structs import replace
+
+from proxy.apis.api import ConversationApi
+from proxy.apis.request import Request
+from proxy.core.actions import GuardAction
+from proxy.core.chat import Reply, ToolCall, Turn
+from proxy.core.json import decode, encode
+from proxy.guards.limits import is_too_early_to_answer
+from proxy.guards.verdict import Run, Verdict
 from proxy.policy.schema import Tools
+from proxy.runs.fingerprints import result_text
+from proxy.runs.steps import ACTION, OBSERVATION, Action, read_action
 
 OVERSIZED_CHARS = 100_000  # counted as oversized when the policy sets no size
 EMPTY_RESULT = "[The tool ran and returned nothing.]"
+_TOO_EARLY = "It is too early for a final answer. Use your tools to check your work first."
 _NOTHING = frozenset({"", "null", "None", "undefined"})
 _CHECKED_CHARS = 100_000  # of arguments, and of a schema
 
@@ -21,46 +30,86 @@ def shortened(text: str, size: int) -> str:
     return f"{text[:kept]}\n[… {len(text) - 2 * kept} characters left out …]\n{text[len(text) - kept :]}"
 
 
-def mend_results(
-    view: View, step: Step | None, rules: Tools, findings: list[str], actions: list[str]
-) -> dict[int, str]:
-    """Replacement texts by turn. Older results are mended as they were when new, so that prompt caches survive."""
-    for turn in step.results if step else ():
-        if len(turn.text) > (rules.max_result_chars or OVERSIZED_CHARS):
-            findings.append("oversized_result")
-        elif len(turn.text) < 40 and not turn.has_media and result_text(turn) in _NOTHING:
-            findings.append("empty_result")
-    mended: dict[int, str] = {}
-    if rules.empty_results == "count" and rules.max_result_chars is None:
-        return mended
-    for index, turn in enumerate(view.turns):
+def count_faulty_results(run: Run, verdict: Verdict) -> Verdict:
+    for turn in verdict.step.results if verdict.step else ():
+        if len(turn.text) > (run.rules.tools.max_result_chars or OVERSIZED_CHARS):
+            verdict = verdict.found("oversized_result")
+        elif _is_empty(turn):
+            verdict = verdict.found("empty_result")
+    return verdict
+
+
+def _is_empty(turn: Turn) -> bool:
+    return len(turn.text) < 40 and not turn.media and result_text(turn) in _NOTHING
+
+
+def mend_results(run: Run, verdict: Verdict) -> Verdict:
+    """Older results are mended as they were when new, so that prompt caches survive."""
+    rules, request, api = run.rules.tools, verdict.request, verdict.request.api
+    if (rules.empty_results == "count" and not rules.max_result_chars) or run.is_side_call:
+        return verdict
+    cut, marked = {}, {}
+    for index, turn in enumerate(request.turns):
         if turn.role != "tool" and not (turn.role == "user" and OBSERVATION.match(turn.text)):
             continue
         if rules.max_result_chars and len(turn.text) > rules.max_result_chars:
-            mended[index] = shortened(turn.text, rules.max_result_chars)
-            actions.append("result-cut")
-        elif rules.empty_results == "mark" and not turn.has_media and result_text(turn) in _NOTHING:
-            mended[index] = f"{turn.text.strip()} {EMPTY_RESULT}".strip()
-            actions.append("result-marked")
-    return mended
+            cut[index] = shortened(turn.text, rules.max_result_chars)
+        elif rules.empty_results == "mark" and _is_empty(turn):
+            marked[index] = f"{turn.text.strip()} {EMPTY_RESULT}".strip()
+    if (cut or marked) and isinstance(api, ConversationApi):
+        verdict = replace(verdict, request=api.with_results(request, cut | marked))
+    verdict = verdict.acted("result-cut") if cut else verdict
+    return verdict.acted("result-marked") if marked else verdict
 
 
-def holds_streams_back(view: View, rules: Tools) -> bool:
+def holds_streams_back(run: Run, verdict: Verdict) -> bool:
     """Whether a reply may have to be changed after it is complete."""
-    checks_calls = rules.invalid_calls == "reask" and bool(view.tools)
-    return checks_calls or (rules.invented_observations == "cut" and not view.tools)
+    rules = run.rules.tools
+    checks = rules.invalid_calls == "reask" if run.request.tools else rules.invented_observations == "cut"
+    return checks or is_too_early_to_answer(run, verdict.state.limits)
 
 
-def call_fault(view: View, reply: Reply) -> tuple[str, str] | None:
+class Review(Struct, frozen=True):
+    """The faults of a complete reply, and what the policy wants done about them."""
+
+    findings: tuple[str, ...] = ()
+    reask: GuardAction | None = None
+    complaint: str = ""  # what to tell the model then
+
+
+def review(run: Run, verdict: Verdict, reply: Reply) -> Review:
+    request, rules = run.request, run.rules.tools
+    findings = () if invented_observation(reply) is None else ("invented_observation",)
+    result = Review(findings)
+    if fault := call_fault(request, reply):
+        reask = GuardAction("reasked", "tools.invalid_calls") if rules.invalid_calls == "reask" else None
+        result = Review((*findings, fault[0]), reask, f"Your last reply was not used. {fault[1]} Try again.")
+    elif (
+        is_too_early_to_answer(run, verdict.state.limits)
+        and (request.tools or any(marker in reply.text for marker in rules.final_markers))
+        and is_final(reply, read_action(reply.text, reply.calls), rules)
+    ):
+        result = Review((*findings, "early_answer"), GuardAction("reasked", "tools.min_steps"), _TOO_EARLY)
+    # We read only the first of several choices. A provider that keeps the conversation has stored the faulty call.
+    return Review(result.findings) if request.choices > 1 or request.stored_conversation else result
+
+
+def cut_at(run: Run, reply: Reply) -> int | None:
+    """Where the policy wants an invented observation cut off."""
+    wanted = run.rules.tools.invented_observations == "cut" and run.request.choices == 1
+    return invented_observation(reply) if wanted else None
+
+
+def call_fault(request: Request, reply: Reply) -> tuple[str, str] | None:
     """(what to count, what to tell the model)"""
-    for call in reply.calls if view.tools and not reply.truncated else ():
-        if call.name not in view.tools:
-            if not view.builtin_tools:
+    for call in reply.calls if request.tools and not reply.truncated else ():
+        if call.name not in request.tools:
+            if not request.builtin_tools:
                 return (
                     "unknown_tool",
-                    f"There is no tool named {call.name[:64]}. The tools are: {', '.join(view.tools)}.",
+                    f"There is no tool named {call.name[:64]}. The tools are: {', '.join(request.tools)}.",
                 )
-        elif not call.freeform and (fault := _argument_fault(call, view.tools[call.name])):
+        elif not call.freeform and (fault := _argument_fault(call, request.tools[call.name])):
             return "invalid_arguments", f"Your arguments for {call.name} {fault}."
     return None
 

@@ -1,132 +1,58 @@
 """What a ledger does. Each operation is one atomic, durable step, so any number of proxies can share a store."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
+from proxy.budget.room import Balance, HoldRequest
+from proxy.core.errors import Refusal
+from proxy.runs.conversation import Conversation, Mark, Probe
+
 LEASE_SECONDS = 30  # a proxy that has not renewed for this long is dead, and its holds are charged
-BURN_SECONDS = 60
-NEVER = 1e11  # an expiry time that does not come
-
-# With no output limit from the caller and other calls in flight, a call may hold this part of what is free, but at
-# least this many tokens. A hundred such calls at $40 a million tokens then fit in the default $100.
-SHARE_BESIDE_OTHERS = 50
-LEAST_BESIDE_OTHERS = 8192
 
 
-class LedgerUnavailable(Exception):
+class LedgerUnavailable(Refusal):
     """Passing trouble. The operation may or may not have happened."""
+
+    def __init__(self) -> None:
+        message = "loopfuse can't reach its ledger, so it can't keep to its caps. Try again shortly."
+        super().__init__("ledger_unavailable", message, limit="on_ledger_failure", status=503, retry_after=2)
 
 
 class LedgerUnusable(Exception):
     """It can't be opened, and was left as it was."""
 
 
-class Balance(Struct, array_like=True, gc=False):
-    nanousd: int = 0
-    tokens: int = 0
-    steps: int = 0
-    held_nanousd: int = 0
-    held_tokens: int = 0
-    holds: int = 0
-
-
-class Limit(Struct, gc=False):
-    """An account, and what it may not pass."""
-
-    account: str
-    expires_at: float = NEVER
-    max_nanousd: int | None = None
-    max_tokens: int | None = None
-    max_steps: int | None = None
-    max_holds: int | None = None
-
-
-class Conversation(Struct, gc=False):
-    id: str
-    agent: str = ""
-    label: str = ""  # the caller's own id for it
-    opening: str = ""  # a fingerprint of its first request
-    started_at: float = 0
-    last_at: float = 0
-    expires_at: float = NEVER
-    status: str = "running"  # or finished, or the code that stopped it
-    model: str = ""
-    burn_nanousd: int = 0  # a minute, lately
-    memory: bytes = b""
-    # Only an operator changes these three; saving a conversation leaves them alone.
-    halted: bool = False
-    granted_nanousd: int = 0
-    resumes: int = 0
-    as_of: float = 0  # when the call that saved it arrived; a slow call's save never replaces a later call's
-
-    def burn_at(self, now: float) -> float:
-        """Its burn rate, which fades to nothing over an idle minute."""
-        return self.burn_nanousd * max(0.0, 1 - (now - self.last_at) / BURN_SECONDS)
-
-
-class Mark(Struct, gc=False):
-    """A fingerprint by which a later request finds its conversation. Twins leave equal marks."""
-
-    key: str
-    expires_at: float
-
-
-class Probe(Struct, gc=False):
-    """Takes the newest mark with this key that nobody has taken, else the newest."""
-
-    key: str
-    max_uses: int = 0  # 0: any number
-    active_within: float = 0  # seconds; 0: however long ago
-
-
-class Tally(Struct, gc=False):
-    """A counter that starts again `seconds` after its first count."""
+class Counter(Struct, frozen=True, gc=False):
+    """A count that starts again `seconds` after its first count."""
 
     key: str
     seconds: float
     only_if_new: bool = False
 
 
-class Lookup(Struct):
+class Lookup(Struct, frozen=True):
     new: Conversation  # the one to return, or to start, when no probe matches
     probes: Sequence[Probe] = ()
     accounts: Sequence[str] = ()
     day_suffix: str = ""  # also read the account named by the conversation's id and this
-    tallies: Sequence[Tally] = ()
+    counters: Sequence[Counter] = ()
 
 
-class Found(Struct):
+class Found(Struct, frozen=True):
     conversation: Conversation
     balances: dict[str, Balance]
     probe: int = -1  # which one matched
     is_new: bool = False
-    counts: Sequence[tuple[int, float]] = ()  # for each tally: its count, and when it starts again
+    counts: Sequence[tuple[int, float]] = ()  # for each counter: its count, and when it starts again
     paused: bool = False  # the agent is
+    prompt: bytes = b""  # the conversation's `PromptState`
 
 
-class HoldRequest(Struct):
-    id: str
-    conversation: str
-    limits: Sequence[Limit]
-    input_nanousd: int
-    input_tokens: int
-    nanousd_per_token: int  # of the output limit, all choices counted
-    choices: int
-    least: int  # output tokens
-    most: int
-    total: tuple[str, str]  # the period and name under which its cost is also summed
-
-    def nanousd(self, output_tokens: int) -> int:
-        return self.input_nanousd + output_tokens * self.nanousd_per_token
-
-    def tokens(self, output_tokens: int) -> int:
-        return self.input_tokens + output_tokens * self.choices
-
-
-class Grant(Struct):
+class Grant(Struct, frozen=True):
     """Either the output tokens that are now held, or the account that had no room."""
 
     output_tokens: int | None
@@ -135,19 +61,25 @@ class Grant(Struct):
     halted: bool = False
 
 
-class Settlement(Struct):
-    """Ends a hold, once: for a hold that is gone, only the conversation and marks are saved."""
-
-    hold: str = ""
+class Settlement(Struct, frozen=True):
+    hold: str
     nanousd: int = 0
     tokens: int = 0
     steps: int = 0
+
+
+class Save(Struct, frozen=True):
+    """What a call leaves for the next. Parts that are not given stay as they are."""
+
+    id: str
     conversation: Conversation | None = None
+    prompt: bytes = b""
     marks: Sequence[Mark] = ()
     unless_twin_since: float = 0  # leave no marks if a run with the same opening was running after this time
+    accounts: Sequence[str] = ()  # whose balances to give
 
 
-class Query(Struct):
+class Query(Struct, frozen=True):
     sort: Literal["recent", "spend", "burn"] = "recent"
     agent: str = ""
     status: str = ""  # running, finished or stopped
@@ -156,7 +88,7 @@ class Query(Struct):
     limit: int = 50
 
 
-class History(Struct):
+class Records(Struct, frozen=True):
     """What reports read. It is written in batches, off the calls' path."""
 
     calls: list[tuple[str, bytes, float]]  # conversation, record, expiry
@@ -164,27 +96,8 @@ class History(Struct):
     brief_periods: dict[str, float]  # periods that expire, and when
 
 
-def output_room(request: HoldRequest, limit: Limit, balance: Balance) -> int:
-    """The output tokens that this account can hold for the request; negative when not even its input fits."""
-    if limit.max_steps is not None and balance.steps + balance.holds >= limit.max_steps:
-        return -1
-    if limit.max_holds is not None and balance.holds >= limit.max_holds:
-        return -1
-    room = request.most
-    for cap, used, fixed, each in (
-        (limit.max_nanousd, balance.nanousd + balance.held_nanousd, request.input_nanousd, request.nanousd_per_token),
-        (limit.max_tokens, balance.tokens + balance.held_tokens, request.input_tokens, request.choices),
-    ):
-        if cap is None or not (fixed or each):
-            continue
-        free = cap - used
-        if free < fixed:
-            return -1
-        if each:
-            room = min(room, (free - fixed) // each)
-            if balance.holds:
-                room = min(room, max(request.least, (free // SHARE_BESIDE_OTHERS - fixed) // each))
-    return room
+def total_name(agent: str, model: str, what: str) -> str:
+    return f"{agent}\t{model}\t{what}"
 
 
 class Ledger(ABC):
@@ -200,15 +113,18 @@ class Ledger(ABC):
         """Holds against every account or none. A hold is never taken twice under one id."""
 
     @abstractmethod
-    async def settle(self, settlement: Settlement) -> dict[str, Balance]:
-        """Gives the balances of the hold's accounts afterwards."""
+    def settle(self, settlement: Settlement) -> asyncio.Future[Any]:
+        """Ends a hold, once. It is queued when called, so a save that follows at once shares its trip to the store."""
+
+    @abstractmethod
+    async def save(self, save: Save) -> dict[str, Balance]: ...
 
     @abstractmethod
     async def upkeep(self) -> int:
         """Renews this proxy's lease, charges dead proxies' holds and drops what has expired. Gives the charge."""
 
     @abstractmethod
-    async def count(self, tally: Tally) -> int: ...
+    async def count(self, counter: Counter) -> int: ...
 
     @abstractmethod
     async def knows(self, mark_keys: Sequence[str]) -> bool:
@@ -245,7 +161,7 @@ class Ledger(ABC):
     async def paused_agents(self) -> set[str]: ...
 
     @abstractmethod
-    async def record(self, history: History) -> None: ...
+    async def record(self, records: Records) -> None: ...
 
     @abstractmethod
     async def calls(self, conversation: str, most: int) -> list[bytes]:

@@ -3,9 +3,10 @@
 import os
 from pathlib import Path
 
-from proxy.clock import Clock
+from proxy.core.clock import Clock
 from proxy.ledger.contract import Ledger, LedgerUnusable
 from proxy.ledger.sqlite import SqliteLedger
+from proxy.ledger.sqlite_file import SqliteFile
 
 
 def state_folder() -> Path:
@@ -22,7 +23,7 @@ def ledger_path(location: str | None) -> Path | None:
 async def open_ledger(location: str | None, clock: Clock) -> tuple[Ledger, list[str]]:
     """Also gives warnings."""
     if path := ledger_path(location):
-        return SqliteLedger(path, clock), []
+        return SqliteLedger(SqliteFile(path), clock), []
     assert location
     if not location.startswith(("redis://", "rediss://")):
         raise LedgerUnusable("--ledger takes a file's path, or a redis:// or rediss:// URL")

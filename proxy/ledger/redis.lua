@@ -73,11 +73,11 @@ end
 -- Conversations: a hash. `body` is the proxy's own encoding; the other fields are those that scripts need.
 
 local function conversation(id)
-  local c = call('HMGET', P .. 'c:' .. id, 'body', 'expires_at', 'last_at', 'status', 'halted', 'granted', 'resumes', 'agent')
+  local c = call('HMGET', P .. 'c:' .. id, 'body', 'expires_at', 'last_at', 'status', 'halted', 'granted', 'resumes', 'prompt')
   if c[1] and tonumber(c[2]) > now then return c end
 end
 
-local function conversation_reply(c) return {c[1], c[4], c[5] or 0, c[6] or 0, c[7] or 0} end
+local function conversation_reply(c) return {c[1], c[4], c[5] or 0, c[6] or 0, c[7] or 0, c[8] or ''} end
 
 local function save_conversation(c, body)
   local key = P .. 'c:' .. c.id
@@ -129,10 +129,10 @@ local function has_twin(c, since)
   end
 end
 
-local function count(tally)
-  local key = P .. 't:' .. tally.key
+local function count(counter)
+  local key = P .. 't:' .. counter.key
   local t = call('HMGET', key, 'count', 'expires_at')
-  local number, expires_at = 1, now + tally.seconds
+  local number, expires_at = 1, now + counter.seconds
   if t[1] and tonumber(t[2]) > now then number, expires_at = t[1] + 1, tonumber(t[2]) end
   call('HSET', key, 'count', number, 'expires_at', real(expires_at))
   expire(key, expires_at)
@@ -150,11 +150,10 @@ end
 
 local function release(owner, id, nanousd, tokens, steps)
   local packed = call('HGET', P .. 'h:' .. owner, id)
-  if not packed then return {} end
+  if not packed then return 0 end
   call('HDEL', P .. 'h:' .. owner, id)
   local accounts, held_nanousd, held_tokens, period, total = unpack(cmsgpack.unpack(packed))
   nanousd, tokens = nanousd or held_nanousd, tokens or held_tokens
-  local balances = {}
   for _, account in ipairs(accounts) do
     local b = balance(account)
     if b[6] > 0 then
@@ -163,10 +162,9 @@ local function release(owner, id, nanousd, tokens, steps)
       local prefix = string.match(account, '^b/.*/')
       if prefix then add_to_index(P .. 'in:' .. prefix, int(b[1]), account, b[7]) end
     end
-    balances[#balances + 1] = {account, shown(b)}
   end
   if nanousd > 0 then call('HINCRBY', P .. 'sum:' .. period, total, int(nanousd)) end
-  return balances, nanousd
+  return nanousd
 end
 
 local operations = {}
@@ -193,8 +191,8 @@ function operations.find()
   if args.day_suffix ~= '' then accounts[2] = id .. args.day_suffix end
   for _, account in ipairs(args.accounts) do accounts[#accounts + 1] = account end
   for i, account in ipairs(accounts) do balances[i] = {account, shown(balance(account))} end
-  for i, tally in ipairs(args.tallies) do
-    counts[i] = (is_new == 1 or not tally.only_if_new) and count(tally) or {0, real(now)}
+  for i, counter in ipairs(args.counters) do
+    counts[i] = (is_new == 1 or not counter.only_if_new) and count(counter) or {0, real(now)}
   end
   return {c and conversation_reply(c) or {}, balances, matched, is_new, counts, call('SISMEMBER', P .. 'paused', args.new.agent)}
 end
@@ -230,18 +228,23 @@ end
 
 function operations.settle()
   local s, owner = args[1], args[2]
-  local balances = s.hold ~= '' and release(owner, s.hold, s.nanousd, s.tokens, s.steps) or {}
-  local c = given(s.conversation)
-  if c then
-    if c.as_of >= (tonumber(call('HGET', P .. 'c:' .. c.id, 'as_of')) or 0) then
-      save_conversation(c, ARGV[4])
-      index_conversation(c, balance(c.id)[1])
-    end
-    if s.unless_twin_since == 0 or not has_twin(c, s.unless_twin_since) then
-      for _, mark in ipairs(s.marks) do leave_mark(mark, c.id) end
-    end
+  release(owner, s.hold, s.nanousd, s.tokens, s.steps)
+end
+
+function operations.save()
+  local c, key = given(args.conversation), P .. 'c:' .. args.id
+  local as_of = tonumber(call('HGET', key, 'as_of'))
+  local is_current = c and c.as_of >= (as_of or 0)
+  if is_current then
+    save_conversation(c, ARGV[4])
+    index_conversation(c, balance(c.id)[1])
   end
-  return balances
+  if ARGV[5] ~= '' and (is_current or (as_of and not c)) then call('HSET', key, 'prompt', ARGV[5]) end
+  if args.unless_twin_since == 0 or not has_twin(c, args.unless_twin_since) then
+    for _, mark in ipairs(args.marks) do leave_mark(mark, args.id) end
+  end
+  args = args.accounts
+  return operations.balances()
 end
 
 function operations.upkeep()
@@ -249,8 +252,7 @@ function operations.upkeep()
   renew(owner)
   for _, dead in ipairs(may_reap and call('ZRANGEBYSCORE', OWNERS, '-inf', '(' .. real(now), 'LIMIT', 0, 10) or {}) do
     for _, id in ipairs(call('HKEYS', P .. 'h:' .. dead)) do
-      local _, nanousd = release(dead, id, nil, nil, 0)
-      charged = charged + nanousd
+      charged = charged + release(dead, id, nil, nil, 0)
     end
     call('ZREM', OWNERS, dead)
   end

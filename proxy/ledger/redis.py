@@ -15,26 +15,26 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import NoScriptError, RedisError, ResponseError
 
-from proxy.apis.body import encode
-from proxy.clock import Clock
+from proxy.budget.room import Balance, HoldRequest
+from proxy.core.clock import Clock
+from proxy.core.json import encode
 from proxy.ledger.contract import (
     LEASE_SECONDS,
-    Balance,
-    Conversation,
+    Counter,
     Found,
     Grant,
-    History,
-    HoldRequest,
     Ledger,
     LedgerUnavailable,
     LedgerUnusable,
     Lookup,
     Query,
+    Records,
+    Save,
     Settlement,
-    Tally,
 )
+from proxy.runs.conversation import Conversation
 
-FORMAT = 1
+FORMAT = 2
 PREFIX = "loopfuse:"
 TIMEOUT_SECONDS = 3
 _SCRIPT = files(__package__).joinpath("redis.lua").read_text()
@@ -45,10 +45,9 @@ _Queued = tuple[tuple[Any, ...], "asyncio.Future[Any]"]
 
 
 def _conversation(reply: list[Any]) -> Conversation:
-    conversation = _unpack(reply[0])
-    conversation.status, conversation.halted = reply[1].decode(), bool(int(reply[2]))
-    conversation.granted_nanousd, conversation.resumes = int(reply[3]), int(reply[4])
-    return conversation
+    body, status, halted, granted, resumes = reply[:5]
+    changes = {"halted": bool(int(halted)), "granted_nanousd": int(granted), "resumes": int(resumes)}
+    return replace(_unpack(body), status=status.decode(), **changes)
 
 
 def _balances(reply: list[Any]) -> dict[str, Balance]:
@@ -75,18 +74,20 @@ class RedisLedger(Ledger):
         """Gives warnings about the server's settings."""
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                await self._redis.set(f"{PREFIX}format", FORMAT, nx=True)
-                stored = await self._redis.get(f"{PREFIX}format")
-                if stored != str(FORMAT).encode():
+                if await self._redis.get(f"{PREFIX}format") not in (None, *(b"%d" % n for n in range(1, FORMAT + 1))):
                     raise LedgerUnusable(
                         f"this Redis holds a ledger of another format, likely from a newer loopfuse; this one reads "
-                        f"format {FORMAT}. Upgrade loopfuse, or choose another database"
+                        f"up to {FORMAT}. Upgrade loopfuse, or choose another database"
                     )
+                await self._redis.set(
+                    f"{PREFIX}format", FORMAT
+                )  # older records are brought up to date as they are read
                 self._script = await self._redis.script_load(_SCRIPT)
                 await self._run("balances", [])
                 return await self._settings_warnings()
         except (RedisError, OSError, LedgerUnavailable) as error:
-            raise LedgerUnusable(f"can't use Redis as the ledger: {error or 'it did not answer'}") from None
+            cause = error.__cause__ or error
+            raise LedgerUnusable(f"can't use Redis as the ledger: {str(cause) or 'it did not answer'}") from None
 
     async def _settings_warnings(self) -> list[str]:
         wanted = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
@@ -119,10 +120,10 @@ class RedisLedger(Ledger):
                 try:
                     async with asyncio.timeout(TIMEOUT_SECONDS):
                         await self._send(batch)
-                except (RedisError, OSError) as error:
+                except (RedisError, OSError):
                     for _, future in batch:
                         if not future.done():
-                            future.set_exception(LedgerUnavailable(type(error).__name__))
+                            future.set_exception(LedgerUnavailable())
         finally:
             self._sender = None
 
@@ -138,7 +139,8 @@ class RedisLedger(Ledger):
             elif queued[1].done():
                 continue
             elif isinstance(reply, Exception):
-                queued[1].set_exception(LedgerUnavailable(reply))
+                queued[1].set_exception(error := LedgerUnavailable())
+                error.__cause__ = reply
             else:
                 self._offset = float(reply[0]) - time.monotonic()
                 queued[1].set_result(reply[1])
@@ -150,24 +152,28 @@ class RedisLedger(Ledger):
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 return await command
-        except (RedisError, OSError) as error:
-            raise LedgerUnavailable(type(error).__name__) from None
+        except (RedisError, OSError):
+            raise LedgerUnavailable() from None
 
     async def find(self, lookup: Lookup) -> Found:
         stored, balances, probe, is_new, counts, paused = await self._run("find", lookup, _pack(lookup.new))
         conversation = _conversation(stored) if stored else lookup.new
         counts = [(count, float(ends_at)) for count, ends_at in counts]
-        return Found(conversation, _balances(balances), probe, bool(is_new), counts, bool(paused))
+        return Found(
+            conversation, _balances(balances), probe, bool(is_new), counts, bool(paused), stored[5] if stored else b""
+        )
 
     async def hold(self, request: HoldRequest) -> Grant:
         granted, balances, blocked_by, halted = await self._run("hold", (request, self._owner))
         return Grant(None if granted < 0 else granted, _balances(balances), blocked_by.decode(), bool(halted))
 
-    async def settle(self, settlement: Settlement) -> dict[str, Balance]:
-        body = b""
-        if conversation := settlement.conversation:
-            body, settlement = _pack(conversation), replace(settlement, conversation=replace(conversation, memory=b""))
-        return _balances(await self._run("settle", (settlement, self._owner), body))
+    def settle(self, settlement: Settlement) -> asyncio.Future[Any]:
+        return self._run("settle", (settlement, self._owner))
+
+    async def save(self, save: Save) -> dict[str, Balance]:
+        conversation = save.conversation
+        outline = replace(save, conversation=conversation and replace(conversation, state=b""), prompt=b"")
+        return _balances(await self._run("save", outline, _pack(conversation), save.prompt))
 
     async def upkeep(self) -> int:
         if self._renewed_at and self.now() > self._renewed_at + LEASE_SECONDS / 2:
@@ -176,8 +182,8 @@ class RedisLedger(Ledger):
         self._renewed_at = self.now()
         return charged
 
-    async def count(self, tally: Tally) -> int:
-        return int(await self._run("count", tally))
+    async def count(self, counter: Counter) -> int:
+        return int(await self._run("count", counter))
 
     async def knows(self, mark_keys: Sequence[str]) -> bool:
         return bool(await self._run("knows", mark_keys))
@@ -218,13 +224,13 @@ class RedisLedger(Ledger):
     async def paused_agents(self) -> set[str]:
         return {agent.decode() for agent in await self._command(self._redis.smembers(f"{PREFIX}paused"))}
 
-    async def record(self, history: History) -> None:
+    async def record(self, records: Records) -> None:
         arguments = {
-            "calls": [(conversation, expires_at) for conversation, _, expires_at in history.calls],
-            "totals": [(*key, value) for key, value in history.totals.items()],
-            "brief_periods": history.brief_periods,
+            "calls": [(conversation, expires_at) for conversation, _, expires_at in records.calls],
+            "totals": [(*key, value) for key, value in records.totals.items()],
+            "brief_periods": records.brief_periods,
         }
-        await self._run("record", arguments, *(record for _, record, _ in history.calls))
+        await self._run("record", arguments, *(record for _, record, _ in records.calls))
 
     async def calls(self, conversation: str, most: int) -> list[bytes]:
         return list(await self._command(self._redis.lrange(f"{PREFIX}calls:{conversation}", -most, -1)))

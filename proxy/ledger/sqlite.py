@@ -1,45 +1,43 @@
-"""The ledger in one SQLite file. Proxies on one machine may share it."""
+"""The ledger in SQLite: a file that the proxies of one machine may share, or memory."""
 
+import asyncio
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from proxy.clock import Clock
+from proxy.budget.room import Balance, HoldRequest, output_room
+from proxy.core.clock import NEVER, Clock
 from proxy.ledger.contract import (
     LEASE_SECONDS,
-    NEVER,
-    Balance,
-    Conversation,
+    Counter,
     Found,
     Grant,
-    History,
-    HoldRequest,
     Ledger,
     LedgerUnavailable,
     Lookup,
-    Probe,
     Query,
+    Records,
+    Save,
     Settlement,
-    Tally,
-    output_room,
 )
 from proxy.ledger.sqlite_accounts import ADD_TOTAL, COLUMNS
-from proxy.ledger.sqlite_file import SqliteFile
+from proxy.ledger.sqlite_database import Database
+from proxy.runs.conversation import Conversation, Probe
 
 _CONVERSATION = (
     "c.key, agent, label, opening, started_at, last_at, c.expires_at, status, model, burn_nanousd, memory, halted, "
     "granted_nanousd, resumes, as_of"
 )
 _SAVE_CONVERSATION = """
-    INSERT INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0, 0, ?, ?) ON CONFLICT DO UPDATE SET
+    INSERT INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0, 0, ?, ?, ?) ON CONFLICT DO UPDATE SET
     last_at = excluded.last_at, expires_at = excluded.expires_at, status = excluded.status, model = excluded.model,
-    burn_nanousd = excluded.burn_nanousd, as_of = excluded.as_of, memory = excluded.memory
+    burn_nanousd = excluded.burn_nanousd, as_of = excluded.as_of, memory = excluded.memory,
+    prompt = iif(length(excluded.prompt), excluded.prompt, prompt)
     WHERE excluded.as_of >= as_of"""
 _FIND_MARK = f"""
-    SELECT taken, at, {_CONVERSATION} FROM marks m CROSS JOIN conversations c ON c.key = m.conversation
+    SELECT taken, at, {_CONVERSATION}, prompt FROM marks m CROSS JOIN conversations c ON c.key = m.conversation
     WHERE m.key = ?1 AND m.expires_at > ?2 AND c.expires_at > ?2 AND (?3 = 0 OR uses < ?3) AND last_at >= ?4
     ORDER BY taken, at DESC LIMIT 1"""
 _ORDER = {"recent": "last_at", "spend": "a.nanousd", "burn": "burn_nanousd"}
@@ -55,11 +53,11 @@ _SWEEP_ROWS = 500
 
 
 class SqliteLedger(Ledger):
-    def __init__(self, path: Path, clock: Clock) -> None:
+    def __init__(self, database: Database, clock: Clock) -> None:
         self._clock = clock
-        self._file = SqliteFile(path)
-        self._sql = self._file.db.execute
-        self._accounts = self._file.accounts
+        self._database = database
+        self._sql = self._database.db.execute
+        self._accounts = self._database.accounts
         self._balance = self._accounts.balance
         self._owner = secrets.token_hex(8)
         self._swept_to: dict[str, Any] = dict.fromkeys(_SWEPT, -1)  # in SQLite a number sorts before any text
@@ -71,33 +69,31 @@ class SqliteLedger(Ledger):
         return self._clock.now()
 
     async def find(self, lookup: Lookup) -> Found:
-        return await self._file.write(self._find, lookup)
+        return await self._database.write(self._find, lookup)
 
     def _find(self, lookup: Lookup) -> Found:
-        now, found = self.now(), Found(lookup.new, {})
+        now, new, matched = self.now(), lookup.new, -1
         for index, probe in enumerate(lookup.probes):
-            if conversation := self._take_mark(probe, now):
-                found.conversation, found.probe = conversation, index
+            if row := self._take_mark(probe, now):
+                matched = index
                 break
         else:
-            row = self._sql(f"SELECT {_CONVERSATION} FROM conversations c WHERE key = ?", (lookup.new.id,)).fetchone()
-            if row and row[6] > now:
-                found.conversation = Conversation(*row)
-            else:
-                if row:  # the caller's id again, after expiry and before the sweep
-                    self._sql("DELETE FROM conversations WHERE key = ?", (lookup.new.id,))
-                self._save(lookup.new)
-                found.is_new = True
-        own = found.conversation.id
-        for account in (own, *([own + lookup.day_suffix] if lookup.day_suffix else ()), *lookup.accounts):
-            found.balances[account] = self._balance(account, now)
-        found.counts = [
-            self._count(tally) if found.is_new or not tally.only_if_new else (0, now) for tally in lookup.tallies
-        ]
-        found.paused = bool(self._sql("SELECT 1 FROM paused WHERE key = ?", (lookup.new.agent,)).fetchone())
-        return found
+            row = self._sql(f"SELECT {_CONVERSATION}, prompt FROM conversations c WHERE key = ?", (new.id,)).fetchone()
+            if row and row[6] <= now:  # the caller's id again, after expiry and before the sweep
+                row = self._sql("DELETE FROM conversations WHERE key = ?", (new.id,)).fetchone()
+            if not row:
+                self._write(new, b"")
+        conversation = Conversation(*row[:-1]) if row else new
+        accounts = (conversation.id, conversation.id + lookup.day_suffix, *lookup.accounts)
+        counts = [(0, now) if row and each.only_if_new else self._count(each) for each in lookup.counters]
+        paused = bool(self._sql("SELECT 1 FROM paused WHERE key = ?", (new.agent,)).fetchone())
+        return Found(conversation, self._balances(accounts), matched, not row, counts, paused, row[-1] if row else b"")
 
-    def _take_mark(self, probe: Probe, now: float) -> Conversation | None:
+    def _balances(self, accounts: Iterable[str]) -> dict[str, Balance]:
+        now = self.now()
+        return {account: self._balance(account, now) for account in accounts}
+
+    def _take_mark(self, probe: Probe, now: float) -> Any:
         since = now - probe.active_within if probe.active_within else 0
         row = self._sql(_FIND_MARK, (probe.key, now, probe.max_uses, since)).fetchone()
         if row is None:
@@ -107,17 +103,17 @@ class SqliteLedger(Ledger):
             "WHERE (key, taken, at, conversation) = (?, ?, ?, ?)",
             (probe.key, *row[:3]),
         )
-        return Conversation(*row[2:])
+        return row[2:]
 
-    def _save(self, c: Conversation) -> None:
+    def _write(self, c: Conversation, prompt: bytes) -> None:
         self._sql(
             _SAVE_CONVERSATION,
             (c.id, c.agent, c.label, c.opening, c.started_at, c.last_at, c.expires_at, c.status, c.model,
-             c.burn_nanousd, c.as_of, c.memory),
+             c.burn_nanousd, c.as_of, c.state, prompt),
         )  # fmt: skip
 
     async def hold(self, request: HoldRequest) -> Grant:
-        return await self._file.write(self._hold, request)
+        return await self._database.write(self._hold, request)
 
     def _hold(self, request: HoldRequest) -> Grant:
         now = self.now()
@@ -136,48 +132,47 @@ class SqliteLedger(Ledger):
         if self._sql("INSERT OR IGNORE INTO holds VALUES (?, ?, ?, ?, ?, ?, ?)", row).rowcount:
             for limit in request.limits:
                 b = balances[limit.account]
-                b.held_nanousd += nanousd
-                b.held_tokens += tokens
-                b.holds += 1
+                balances[limit.account] = b = Balance(
+                    b.nanousd, b.tokens, b.steps, b.held_nanousd + nanousd, b.held_tokens + tokens, b.holds + 1
+                )
                 self._accounts.put(limit.account, b, limit.expires_at)
         return Grant(granted, balances)
 
-    async def settle(self, settlement: Settlement) -> dict[str, Balance]:
-        return await self._file.write(self._settle, settlement)
+    def settle(self, settlement: Settlement) -> asyncio.Future[Any]:
+        return self._database.write(self._release, settlement)
 
-    def _settle(self, settlement: Settlement) -> dict[str, Balance]:
-        balances = self._release(settlement) if settlement.hold else {}
-        if conversation := settlement.conversation:
-            self._save(conversation)
-            if settlement.unless_twin_since and self._has_twin(conversation, settlement.unless_twin_since):
-                return balances
-            for mark in settlement.marks:
-                self._last_mark_at = at = max(self.now(), self._last_mark_at + 1e-6)  # so that twins have an order
-                self._sql(
-                    "REPLACE INTO marks VALUES (?, 0, ?, ?, 0, ?)", (mark.key, at, conversation.id, mark.expires_at)
-                )
-        return balances
-
-    def _release(self, settlement: Settlement) -> dict[str, Balance]:
+    def _release(self, s: Settlement) -> None:
         row = self._sql(
-            "SELECT accounts, nanousd, tokens, period, total FROM holds WHERE key = ?", (settlement.hold,)
+            "SELECT accounts, nanousd, tokens, period, total FROM holds WHERE key = ?", (s.hold,)
         ).fetchone()
         if row is None:
-            return {}
-        self._sql("DELETE FROM holds WHERE key = ?", (settlement.hold,))
+            return
+        self._sql("DELETE FROM holds WHERE key = ?", (s.hold,))
         accounts, held_nanousd, held_tokens, period, total = row
-        balances = {account: self._balance(account, 0) for account in accounts.split("\n")}
-        for account, b in balances.items():
-            b.nanousd += settlement.nanousd
-            b.tokens += settlement.tokens
-            b.steps += settlement.steps
-            b.held_nanousd -= held_nanousd
-            b.held_tokens -= held_tokens
-            b.holds -= 1
-            self._accounts.put(account, b)
-        if settlement.nanousd:
-            self._accounts.costs[period, total] += settlement.nanousd
-        return balances
+        for account in accounts.split("\n"):
+            b = self._balance(account, 0)
+            spent = b.nanousd + s.nanousd, b.tokens + s.tokens, b.steps + s.steps
+            self._accounts.put(
+                account, Balance(*spent, b.held_nanousd - held_nanousd, b.held_tokens - held_tokens, b.holds - 1)
+            )
+        if s.nanousd:
+            self._accounts.costs[period, total] += s.nanousd
+
+    async def save(self, save: Save) -> dict[str, Balance]:
+        return await self._database.write(self._save, save)
+
+    def _save(self, save: Save) -> dict[str, Balance]:
+        if save.conversation:
+            self._write(save.conversation, save.prompt)
+        elif save.prompt:
+            self._sql("UPDATE conversations SET prompt = ? WHERE key = ?", (save.prompt, save.id))
+        if not (
+            save.conversation and save.unless_twin_since and self._has_twin(save.conversation, save.unless_twin_since)
+        ):
+            for mark in save.marks:
+                self._last_mark_at = at = max(self.now(), self._last_mark_at + 1e-6)  # so that twins have an order
+                self._sql("REPLACE INTO marks VALUES (?, 0, ?, ?, 0, ?)", (mark.key, at, save.id, mark.expires_at))
+        return self._balances(save.accounts)
 
     def _has_twin(self, conversation: Conversation, since: float) -> bool:
         self._accounts.flush()
@@ -190,14 +185,14 @@ class SqliteLedger(Ledger):
         return twin.fetchone() is not None
 
     async def upkeep(self) -> int:
-        charged = await self._file.write(self._reap)
+        charged = await self._database.write(self._reap)
         # The walk must outpace the tables' growth, or it would never come round to their oldest rows again.
         least, self._recorded = 1 + 4 * self._recorded // _SWEEP_ROWS, 0
         for table in _SWEPT:
             for stretches in range(1, least + 20):
-                if not await self._file.write(self._sweep, table) and stretches >= least:
+                if not await self._database.write(self._sweep, table) and stretches >= least:
                     break
-        await self._file.checkpoint()
+        await self._database.checkpoint()
         return charged
 
     def _renew(self, now: float) -> None:
@@ -234,27 +229,29 @@ class SqliteLedger(Ledger):
         )
         return bool(row and deleted.rowcount)
 
-    async def count(self, tally: Tally) -> int:
-        return (await self._file.write(self._count, tally))[0]
+    async def count(self, counter: Counter) -> int:
+        return (await self._database.write(self._count, counter))[0]
 
-    def _count(self, tally: Tally) -> tuple[int, float]:
+    def _count(self, counter: Counter) -> tuple[int, float]:
         now = self.now()
         row = self._sql(
-            "SELECT count, expires_at FROM tallies WHERE key = ? AND expires_at > ?", (tally.key, now)
+            "SELECT count, expires_at FROM tallies WHERE key = ? AND expires_at > ?", (counter.key, now)
         ).fetchone()
-        count, expires_at = (row[0] + 1, row[1]) if row else (1, now + tally.seconds)
-        self._sql("REPLACE INTO tallies VALUES (?, ?, ?)", (tally.key, count, expires_at))
+        count, expires_at = (row[0] + 1, row[1]) if row else (1, now + counter.seconds)
+        self._sql("REPLACE INTO tallies VALUES (?, ?, ?)", (counter.key, count, expires_at))
         return count, expires_at
 
     async def knows(self, mark_keys: Sequence[str]) -> bool:
         query = "SELECT 1 FROM marks WHERE key = ? AND expires_at > ?"
-        return await self._file.write(lambda: all(self._sql(query, (key, self.now())).fetchone() for key in mark_keys))
+        return await self._database.write(
+            lambda: all(self._sql(query, (key, self.now())).fetchone() for key in mark_keys)
+        )
 
     async def balances(self, accounts: Sequence[str]) -> dict[str, Balance]:
-        return await self._file.write(lambda: {account: self._balance(account, self.now()) for account in accounts})
+        return await self._database.write(self._balances, accounts)
 
     async def accounts(self, prefix: str) -> dict[str, Balance]:
-        rows = await self._file.read(
+        rows = await self._database.read(
             f"SELECT key, {COLUMNS} FROM accounts WHERE key >= ?1 AND key < ?1 || '~' AND expires_at > ?2 "
             "ORDER BY nanousd DESC LIMIT 1000",
             (prefix, self.now()),
@@ -262,7 +259,7 @@ class SqliteLedger(Ledger):
         return {row[0]: Balance(*row[1:]) for row in rows}
 
     async def conversations(self, ids: Sequence[str]) -> list[Conversation]:
-        rows = await self._file.read(
+        rows = await self._database.read(
             f"SELECT {_CONVERSATION} FROM conversations c "
             "WHERE key IN (SELECT value FROM json_each(?)) AND expires_at > ?",
             (json.dumps(list(ids)), self.now()),
@@ -271,7 +268,7 @@ class SqliteLedger(Ledger):
 
     async def search(self, query: Query) -> list[Conversation]:
         join = "LEFT JOIN accounts a USING (key)" if query.sort == "spend" else ""
-        rows = await self._file.read(
+        rows = await self._database.read(
             f"SELECT c.key FROM conversations c {join} WHERE c.expires_at > ?1 AND last_at >= ?2 AND ?3 IN ('', agent) "
             f"AND {_STATUS[query.status]} ORDER BY {_ORDER[query.sort]} DESC, last_at DESC, c.key LIMIT ?4 OFFSET ?5",
             (self.now(), query.active_since, query.agent, query.limit, query.offset),
@@ -280,7 +277,7 @@ class SqliteLedger(Ledger):
         return [found[key] for (key,) in rows if key in found]
 
     async def _change(self, sql: str, *parameters: Any) -> bool:
-        return await self._file.write(lambda: self._sql(sql, parameters).rowcount > 0)
+        return await self._database.write(lambda: self._sql(sql, parameters).rowcount > 0)
 
     async def halt(self, conversation: str) -> bool:
         return await self._change(
@@ -289,7 +286,7 @@ class SqliteLedger(Ledger):
 
     async def halted(self, conversations: Sequence[str]) -> set[str]:
         query = "SELECT key FROM conversations WHERE key IN (SELECT value FROM json_each(?)) AND halted"
-        return {row[0] for row in await self._file.read(query, (json.dumps(list(conversations)),))}
+        return {row[0] for row in await self._database.read(query, (json.dumps(list(conversations)),))}
 
     async def resume(self, conversation: str, add_nanousd: int) -> bool:
         return await self._change(
@@ -303,21 +300,21 @@ class SqliteLedger(Ledger):
         await self._change("REPLACE INTO paused VALUES (?)" if paused else "DELETE FROM paused WHERE key = ?", agent)
 
     async def paused_agents(self) -> set[str]:
-        return {row[0] for row in await self._file.read("SELECT key FROM paused")}
+        return {row[0] for row in await self._database.read("SELECT key FROM paused")}
 
-    async def record(self, history: History) -> None:
+    async def record(self, records: Records) -> None:
         def write() -> None:
-            self._file.db.executemany("INSERT INTO calls VALUES (NULL, ?, ?, ?)", history.calls)
-            expiry = history.brief_periods
-            self._file.db.executemany(
-                ADD_TOTAL, [(*key, value, expiry.get(key[0], NEVER)) for key, value in history.totals.items()]
+            self._database.db.executemany("INSERT INTO calls VALUES (NULL, ?, ?, ?)", records.calls)
+            expiry = records.brief_periods
+            self._database.db.executemany(
+                ADD_TOTAL, [(*key, value, expiry.get(key[0], NEVER)) for key, value in records.totals.items()]
             )
 
-        self._recorded += len(history.calls)
-        await self._file.write(write)
+        self._recorded += len(records.calls)
+        await self._database.write(write)
 
     async def calls(self, conversation: str, most: int) -> list[bytes]:
-        rows = await self._file.read(
+        rows = await self._database.read(
             "SELECT record FROM calls WHERE conversation = ? AND expires_at > ? ORDER BY key DESC LIMIT ?",
             (conversation, self.now(), most),
         )
@@ -326,11 +323,11 @@ class SqliteLedger(Ledger):
     async def totals(self, periods: Sequence[str]) -> Mapping[str, Mapping[str, int]]:
         totals: dict[str, dict[str, int]] = {period: {} for period in periods}
         query = "SELECT key, name, value FROM totals WHERE key IN (SELECT value FROM json_each(?))"
-        for period, name, value in await self._file.read(query, (json.dumps(list(periods)),)):
+        for period, name, value in await self._database.read(query, (json.dumps(list(periods)),)):
             totals[period][name] = value
         return totals
 
     async def close(self) -> None:
         with suppress(LedgerUnavailable):
             await self._change("DELETE FROM owners WHERE key = ?", self._owner)
-        self._file.close()
+        self._database.close()

@@ -3,9 +3,10 @@
 import sqlite3
 from collections import defaultdict
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import astuple
 
-from proxy.ledger.contract import NEVER, Balance
+from proxy.budget.room import UNSPENT, Balance
+from proxy.core.clock import NEVER
 
 COLUMNS = "nanousd, tokens, steps, held_nanousd, held_tokens, holds"
 ADD_TOTAL = "INSERT INTO totals VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET value = value + excluded.value"
@@ -19,15 +20,14 @@ class Accounts:
         self.costs: defaultdict[tuple[str, str], int] = defaultdict(int)
 
     def balance(self, account: str, now: float) -> Balance:
-        """A copy, which the caller may change and `put` back."""
         if account not in self._read:
             row = self._db.execute(f"SELECT {COLUMNS}, expires_at FROM accounts WHERE key = ?", (account,)).fetchone()
-            self._read[account] = (Balance(*row[:6]), row[6]) if row else (Balance(), 0)
+            self._read[account] = (Balance(*row[:6]), row[6]) if row else (UNSPENT, 0)
         balance, expires_at = self._read[account]
-        return replace(balance) if expires_at > now or balance.holds else Balance()
+        return balance if expires_at > now or balance.holds else UNSPENT
 
     def put(self, account: str, balance: Balance, expires_at: float | None = None) -> None:
-        self._read[account] = replace(balance), self._read[account][1] if expires_at is None else expires_at
+        self._read[account] = balance, self._read[account][1] if expires_at is None else expires_at
         self._changed.add(account)
 
     def flush(self) -> None:

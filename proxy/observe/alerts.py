@@ -4,18 +4,18 @@ import asyncio
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from proxy.apis.view import Json
-from proxy.bounded import BoundedMap
-from proxy.clock import Clock
-from proxy.conversation.memory import Stop
-from proxy.guards.caps import Cap
-from proxy.ledger.contract import Balance, Ledger, LedgerUnavailable, Tally
-from proxy.observe.decision import Decision
+from proxy.core.clock import Clock
+from proxy.core.errors import Stopped
+from proxy.core.json import Json
+from proxy.core.lru import BoundedMap
+from proxy.core.money import dollars, usd_text
+from proxy.engine.outcome import Outcome
+from proxy.ledger.contract import Counter, Ledger, LedgerUnavailable
 from proxy.observe.log import Log
 from proxy.observe.metrics import Metrics
+from proxy.observe.record import CallRecord
 from proxy.policy.schema import AlertEvent
-from proxy.pricing.money import dollars, usd_text
-from proxy.server.settings import Settings
+from proxy.policy.settings import Settings
 
 if TYPE_CHECKING:
     import httpx
@@ -34,32 +34,34 @@ class Alerts:
         self._at_once = asyncio.Semaphore(8)
         self._client: httpx.AsyncClient | None = None
 
-    def budget_warning(self, settings: Settings, d: Decision, cap: Cap, balance: Balance, level: float) -> None:
-        if settings.webhooks:
-            what = f"Budget {cap.budget}" if cap.budget else f"Conversation {d.conversation}"
-            text = f"{what} has used {level:.0%} of its cap, with {dollars(balance.nanousd)} spent (agent {d.agent})."
-            details = _about(d) | {"limit": cap.key, "share": level, "spent_usd": usd_text(balance.nanousd)}
+    def called(self, settings: Settings, record: CallRecord, outcome: Outcome) -> None:
+        about, agent = {"conversation": record.conversation, "agent": record.agent, "model": record.model}, record.agent
+        for cap, level in outcome.warnings():
+            spent = outcome.balances[cap.limit.account].nanousd
+            what = f"Budget {cap.budget}" if cap.budget else f"Conversation {record.conversation}"
+            text = f"{what} has used {level:.0%} of its cap, with {dollars(spent)} spent (agent {agent})."
+            details = about | {"limit": cap.key, "share": level, "spent_usd": usd_text(spent)}
             self._raise(settings, "budget_warning", f"{cap.identity} {level}", text, details)
-
-    def stop(self, settings: Settings, d: Decision, stop: Stop | None, resumes: int) -> None:
-        # A shared budget that runs out stops every conversation under it, and that is one event.
-        key = stop.cap if stop and stop.cap else f"{d.conversation} {d.code} {d.step} {resumes}"
-        text = f"Conversation {d.conversation} of agent {d.agent} was stopped: {d.code} ({d.limit}), on {d.model}."
-        self._raise(settings, "stop", key, text, _about(d) | {"code": d.code, "limit": d.limit})
+        for attempt in (attempt for attempt in outcome.attempts if attempt.is_overrun):
+            held, cost = attempt.held_nanousd, attempt.charge.nanousd
+            text = f"A call to {record.model} cost {dollars(cost)}, more than the {dollars(held)} held for it"
+            text += f" (agent {agent})."
+            details = about | {"held_usd": usd_text(held), "cost_usd": usd_text(cost)}
+            self._raise(settings, "overrun", attempt.hold.id, text, details, 60)
+        if isinstance(error := outcome.error, Stopped) and outcome.run and outcome.is_new_stop:
+            # A shared budget that runs out stops every conversation under it, and that is one event.
+            key = (
+                error.stop.cap or f"{record.conversation} {error.code} {record.step} {outcome.run.conversation.resumes}"
+            )
+            text = f"Conversation {record.conversation} of agent {agent} was stopped: "
+            text += f"{error.code} ({error.limit}), on {record.model}."
+            self._raise(settings, "stop", key, text, about | {"code": error.code, "limit": error.limit})
 
     def breaker_open(self, settings: Settings, upstream: str, model: str) -> None:
         text = f"The breaker for {model} on upstream {upstream} is open; calls go to its fallbacks."
         self._log.say("warning", text)
         details = {"upstream": upstream, "model": model}
         self._raise(settings, "breaker_open", f"{upstream} {model}", text, details, _QUIET_SECONDS)
-
-    def overrun(self, settings: Settings, d: Decision, hold: str, held: int, charged: int) -> None:
-        text = (
-            f"A call to {d.model} cost {dollars(charged)}, more than the {dollars(held)} held for it (agent {d.agent})."
-        )
-        self._raise(
-            settings, "overrun", hold, text, _about(d) | {"held_usd": usd_text(held), "cost_usd": usd_text(charged)}, 60
-        )
 
     def _raise(
         self,
@@ -79,11 +81,11 @@ class Alerts:
             return
         self._raised.put(key, now + seconds)
         alert = {"version": 1, "event": event, "at": now, "text": text} | details
-        task = asyncio.create_task(self._send(Tally(key, seconds), alert, hooks))
+        task = asyncio.create_task(self._send(Counter(key, seconds), alert, hooks))
         self._pending.add(task)
         task.add_done_callback(self._pending.discard)
 
-    async def _send(self, once: Tally, alert: Json, hooks: list[tuple[str, Any]]) -> None:
+    async def _send(self, once: Counter, alert: Json, hooks: list[tuple[str, Any]]) -> None:
         with suppress(LedgerUnavailable):  # then twice is better than never
             if await self._ledger.count(once) > 1:
                 return
@@ -124,10 +126,6 @@ def _new_client() -> "httpx.AsyncClient":
     import httpx  # slow to import and to build, and unused without webhooks
 
     return httpx.AsyncClient(timeout=10)
-
-
-def _about(d: Decision) -> Json:
-    return {"conversation": d.conversation, "agent": d.agent, "model": d.model}
 
 
 def _slack(alert: Json) -> Json:

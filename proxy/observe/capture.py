@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from proxy.apis.body import encode
-from proxy.apis.view import Reply, View
-from proxy.conversation.prints import result_text
-from proxy.conversation.steps import THOUGHT, read_action, step_inside, steps_backwards
-from proxy.guards.judge import Standing
-from proxy.observe.decision import Decision
+from proxy.apis.request import Request
+from proxy.core.chat import Reply
+from proxy.core.json import encode, parse_reply
+from proxy.guards.verdict import Run
 from proxy.observe.lines import LineWriter
+from proxy.observe.record import CallRecord
+from proxy.runs.fingerprints import result_text
+from proxy.runs.steps import THOUGHT, read_action, spelled, step_inside, steps_backwards
 
 FORMAT = 1
 _SHOWN_CHARS = 2000
@@ -23,38 +24,26 @@ def _without(secrets: Iterable[str], text: str) -> str:
     return text
 
 
-def line(
-    decision: Decision, view: View, reply: Reply | None, standing: Standing, payer: str, secrets: Iterable[str]
-) -> bytes:
-    record = {
-        "capture": FORMAT,
-        "conversation": decision.conversation,
-        "agent": decision.agent,
-        "payer": payer,
-        "api": view.api.name,
-        "arrived_at": standing.now,
-        "ended_at": decision.at,
-        "aside": standing.is_aside,
-        "code": decision.code,
-        "request": view.body,
-        "reply": reply if decision.outcome in ("ok", "abandoned") else None,
-    }
-    return _without(secrets, encode(record).decode()).encode() + b"\n"
+def line(record: CallRecord, run: Run, reply: Reply | None, secrets: Iterable[str]) -> bytes:
+    captured = {
+        "capture": FORMAT, "conversation": record.conversation, "agent": record.agent, "payer": run.payer,
+        "api": run.request.api.name, "arrived_at": run.now, "ended_at": record.at, "aside": run.is_side_call,
+        "code": record.code, "request": parse_reply(run.request.body.raw), "reply": None if record.code else reply,
+    }  # fmt: skip
+    return _without(secrets, encode(captured).decode()).encode() + b"\n"
 
 
-def step_texts(view: View, reply: Reply | None, secrets: Iterable[str]) -> dict[str, str]:
+def step_texts(request: Request, reply: Reply | None, secrets: Iterable[str]) -> dict[str, str]:
     """For the dashboard: what the model saw last, and what it made of it."""
-    step = next(steps_backwards(view.turns), None)
-    if step is None and view.turns:
-        step = step_inside(view.turns[-1].text)
-    seen = [*step.results, *filter(None, [step.spoken])] if step else view.turns[-1:]
+    turns = request.history.recent(2)
+    step = next(steps_backwards(turns), None)
+    if step is None and turns:
+        step = step_inside(turns[-1].text)
+    seen = [*step.results, *filter(None, [step.spoken])] if step else turns[-1:]
     texts = {"observation" if step and step.results else "prompt": "\n".join(map(result_text, seen))}
     if reply:
         action = read_action(reply.text, reply.calls)
-        said = "\n".join(
-            call.arguments if call.freeform and not call.id else f"{call.name} {call.arguments}"
-            for call in action.calls
-        )
+        said = "\n".join(map(spelled, action.calls))
         texts |= {"thought": THOUGHT.sub("", action.thought, 1), "answer" if action.is_speech else "action": said}
     return {name: _without(secrets, text).strip()[:_SHOWN_CHARS] for name, text in texts.items() if text.strip()}
 

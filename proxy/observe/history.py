@@ -5,19 +5,15 @@ from collections import defaultdict
 
 import msgspec
 
-from proxy.guards.caps import day_name
-from proxy.ledger.contract import History, Ledger, LedgerUnavailable
-from proxy.observe.decision import Decision
+from proxy.budget.accounts import day_name
+from proxy.ledger.contract import Ledger, LedgerUnavailable, Records, total_name
+from proxy.observe.record import CallRecord
 
 _encode = msgspec.json.Encoder().encode
 _BUCKETS_PER_DOUBLING = 4  # so a percentile of latency is right to within a fifth
 _MINUTES_KEPT_SECONDS = 2 * 86400
 _BATCH = 500
 _MOST_WAITING = 50_000
-
-
-def total_name(agent: str, model: str, what: str) -> str:
-    return f"{agent}\t{model}\t{what}"
 
 
 def hour_period(at: float) -> str:
@@ -35,33 +31,33 @@ class HistoryWriter:
         self._totals: defaultdict[tuple[str, str], int] = defaultdict(int)
         self._brief: dict[str, float] = {}
 
-    def add(self, decision: Decision, expires_at: float) -> None:
-        self.count(decision)
+    def add(self, record: CallRecord, expires_at: float) -> None:
+        self.count(record)
         if len(self._calls) < _MOST_WAITING:
-            self._calls.append((decision.conversation, _encode(decision), expires_at))
+            self._calls.append((record.conversation, _encode(record), expires_at))
 
-    def count(self, d: Decision) -> None:
+    def count(self, record: CallRecord) -> None:
         """Cost is not among these daily totals: the ledger sums it as it settles."""
-        totals, day, name = self._totals, day_name(d.at), total_name(d.agent, d.label, "")
-        totals[day, name + d.outcome] += 1
-        if d.input_tokens or d.output_tokens:
-            totals[day, name + "input"] += d.input_tokens
-            totals[day, name + "output"] += d.output_tokens
-        if d.outcome == "ok":
-            totals[day, name + "microseconds"] += int(d.seconds * 1e6)
-            totals[day, f"{name}took{math.ceil(math.log2(max(1, d.seconds * 1000)) * _BUCKETS_PER_DOUBLING)}"] += 1
-        if d.nanousd:
-            hour = hour_period(d.at)
-            totals[hour, str(int(d.at // 60))] += d.nanousd
-            self._brief[hour] = d.at + _MINUTES_KEPT_SECONDS
+        totals, day, name = self._totals, day_name(record.at), total_name(record.agent, record.label, "")
+        totals[day, name + record.outcome] += 1
+        if record.input_tokens or record.output_tokens:
+            totals[day, name + "input"] += record.input_tokens
+            totals[day, name + "output"] += record.output_tokens
+        if record.outcome == "ok":
+            totals[day, name + "microseconds"] += int(record.seconds * 1e6)
+            totals[day, f"{name}took{math.ceil(math.log2(max(1, record.seconds * 1000)) * _BUCKETS_PER_DOUBLING)}"] += 1
+        if record.nanousd:
+            hour = hour_period(record.at)
+            totals[hour, str(int(record.at // 60))] += record.nanousd
+            self._brief[hour] = record.at + _MINUTES_KEPT_SECONDS
 
     async def flush(self, ledger: Ledger) -> None:
         """Calls' records wait for the ledger to return. Totals that it may or may not have taken are not sent twice."""
         for _ in range(len(self._calls) // _BATCH + bool(self._calls or self._totals)):
-            history = History(self._calls[:_BATCH], dict(self._totals), self._brief)
+            records = Records(self._calls[:_BATCH], dict(self._totals), self._brief)
             self._calls, self._brief = self._calls[_BATCH:], {}
             self._totals.clear()
             try:
-                await ledger.record(history)
+                await ledger.record(records)
             except LedgerUnavailable:
                 return

@@ -5,9 +5,9 @@ from typing import BinaryIO
 
 import msgspec
 
-from proxy.observe.decision import Decision
+from proxy.core.money import dollars
 from proxy.observe.lines import LineWriter
-from proxy.pricing.money import dollars
+from proxy.observe.record import CallRecord
 
 _encode = msgspec.json.Encoder().encode
 _COLOURS = {"ok": 32, "passed": 32, "stopped": 31, "failed": 31, "error": 31}
@@ -18,14 +18,14 @@ class Log:
     def __init__(self, stream: BinaryIO | None, *, readable: bool = False) -> None:
         self._stream, self._readable, self._writer = stream, readable, LineWriter()
 
-    def call(self, decision: Decision) -> None:
+    def call(self, record: CallRecord) -> None:
         if self._readable:
-            self._add(_readable(decision).encode())
+            self._add(_readable(record).encode())
         else:  # the encoder leaves out defaults, and these two should always be there
-            defaults = (decision.outcome == "ok") * b'"outcome":"ok",' + (
-                decision.agent == "default"
+            defaults = (record.outcome == "ok") * b'"outcome":"ok",' + (
+                record.agent == "default"
             ) * b'"agent":"default",'
-            self._add(b'{"event":"call",' + defaults + _encode(decision)[1:])
+            self._add(b'{"event":"call",' + defaults + _encode(record)[1:])
 
     def say(self, level: str, message: str) -> None:
         if self._readable:
@@ -54,11 +54,23 @@ def _coloured(word: str) -> str:
     return f"\x1b[{_COLOURS.get(word, 33)}m{word:<9}\x1b[0m"
 
 
-def _readable(d: Decision) -> str:
-    parts = [_clock(d.at), _coloured(d.outcome), f"{d.conversation} #{d.step}" if d.conversation else d.api]
-    parts += [d.agent] * (d.agent != "default") + [d.answered_by or d.model]
-    if d.input_tokens:
-        parts.append(f"{d.input_tokens}+{d.output_tokens} tokens {'~' * d.estimated}{dollars(d.nanousd)}")
-    parts += ["(price guessed)" * d.price_guessed, f"{d.seconds:.2f}s", *d.actions, *d.findings, d.code or d.would_stop]
-    parts.append(f"[{d.limit}]" * bool(d.limit))
+def _readable(record: CallRecord) -> str:
+    parts = [
+        _clock(record.at),
+        _coloured(record.outcome),
+        f"{record.conversation} #{record.step}" if record.conversation else record.api,
+    ]
+    parts += [record.agent] * (record.agent != "default") + [record.answered_by or record.model]
+    if record.input_tokens:
+        parts.append(
+            f"{record.input_tokens}+{record.output_tokens} tokens {'~' * record.estimated}{dollars(record.nanousd)}"
+        )
+    parts += [
+        "(price guessed)" * record.price_guessed,
+        f"{record.seconds:.2f}s",
+        *record.actions,
+        *record.findings,
+        record.code or record.would_stop,
+    ]
+    parts.append(f"[{record.limit}]" * bool(record.limit))
     return " ".join(filter(None, parts))

@@ -1,17 +1,18 @@
 """Prometheus metrics. Every label comes from the policy, the price data or a short list, whatever callers send."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 
-from proxy.observe.decision import Decision
-from proxy.pricing.money import NANO
-from proxy.pricing.rates import Usage
-from proxy.refusal import RUN_ENDING_CODES
-from proxy.upstream.targets import Target
+from proxy.core.errors import STOP_CODES
+from proxy.core.money import NANO
+from proxy.engine.outcome import Attempt
+from proxy.observe.record import CallRecord
+from proxy.policy.models import Deployment
 
 MOST_UNKNOWN_MODELS = 50
+_GUARDS_REFUSALS = ("request_too_costly", "unpriced_model", "unguarded_endpoint")
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 600)
 _OVERHEAD = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
 _USD = (0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 2.5, 5, 10, 25, 100)
@@ -70,41 +71,34 @@ class Metrics:
 
     def expect_agent(self, agent: str) -> None:
         """A series that starts at zero lets `increase()` see its first event."""
-        for code in RUN_ENDING_CODES:
+        for code in STOP_CODES:
             self._stops(agent, code)
         self._actions(agent, "overrun")
 
-    def model_label(self, target: Target) -> str:
-        if target.label:
-            return target.label
+    def model_label(self, deployment: Deployment) -> str:
+        if deployment.label:
+            return deployment.label
         if len(self._unknown_models) < MOST_UNKNOWN_MODELS:
-            self._unknown_models.add(target.alias)
-        return target.alias if target.alias in self._unknown_models else "other"
+            self._unknown_models.add(deployment.alias)
+        return deployment.alias if deployment.alias in self._unknown_models else "other"
 
-    def attempted(self, upstream: str, result: str) -> None:
-        self._attempts(upstream, result).inc()
-
-    def charged(self, agent: str, model: str, usage: Usage, nanousd: int) -> None:
-        for kind in ("input", "output", "cached", "cache_write", "reasoning"):
-            if tokens := getattr(usage, kind):
-                self._tokens(agent, model, kind).inc(tokens)
-        self.cost(agent, model).inc(nanousd / NANO)
-
-    def called(self, decision: Decision) -> None:
-        agent = decision.agent
-        self._requests(agent, decision.label, decision.outcome).inc()
-        if decision.outcome == "stopped" or decision.code in (
-            "request_too_costly",
-            "unpriced_model",
-            "unguarded_endpoint",
-        ):
-            self._stops(agent, decision.code).inc()
-        for action in decision.actions:
+    def called(self, record: CallRecord, attempts: Sequence[Attempt]) -> None:
+        agent = record.agent
+        for attempt in attempts:
+            self._attempts(attempt.deployment.upstream.name, attempt.result).inc()
+            self.cost(agent, attempt.label).inc(attempt.charge.nanousd / NANO)
+            for kind in ("input", "output", "cached", "cache_write", "reasoning"):
+                if tokens := getattr(attempt.charge.usage, kind):
+                    self._tokens(agent, attempt.label, kind).inc(tokens)
+        self._requests(agent, record.label, record.outcome).inc()
+        if record.outcome == "stopped" or record.code in _GUARDS_REFUSALS:
+            self._stops(agent, record.code).inc()
+        for action in record.actions:
             self._actions(agent, action).inc()
-        for finding in decision.findings:
+        for finding in record.findings:
             self._findings(agent, finding).inc()
-        if decision.attempts:
-            self._duration(agent).observe(decision.seconds)
-            self._overhead(agent).observe(decision.overhead_seconds)
-        if decision.first_token_seconds:
-            self._first_token(agent).observe(decision.first_token_seconds)
+        if record.attempts:
+            self._duration(agent).observe(record.seconds)
+            self._overhead(agent).observe(record.overhead_seconds)
+        if record.first_token_seconds:
+            self._first_token(agent).observe(record.first_token_seconds)

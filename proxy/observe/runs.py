@@ -3,11 +3,12 @@
 from collections import OrderedDict
 from itertools import islice, takewhile
 
-from proxy.conversation.recognise import ACTIVE_SECONDS
-from proxy.ledger.contract import Balance, Ledger
-from proxy.observe.decision import Decision
+from proxy.budget.room import Balance
+from proxy.core.money import NANO
+from proxy.ledger.contract import Ledger
 from proxy.observe.metrics import Metrics
-from proxy.pricing.money import NANO
+from proxy.observe.record import CallRecord
+from proxy.runs.conversation import ACTIVE_SECONDS
 
 MOST_FOLLOWED = 50_000
 
@@ -20,17 +21,17 @@ class Runs:
     def __len__(self) -> int:
         return len(self._running)
 
-    def called(self, decision: Decision, balance: Balance) -> None:
-        was_running = self._running.pop(decision.conversation, None)
-        if decision.ends_run:
+    def called(self, record: CallRecord, balance: Balance) -> None:
+        was_running = self._running.pop(record.conversation, None)
+        if record.ends_run:
             self._ended(
-                "stopped" if decision.outcome == "stopped" else "finished",
-                decision.agent,
+                "stopped" if record.outcome == "stopped" else "finished",
+                record.agent,
                 balance.nanousd,
                 balance.steps,
             )
-        elif decision.outcome != "stopped" and (was_running or decision.api not in ("/embeddings", "/completions")):
-            self._running[decision.conversation] = decision.at, decision.agent, balance.nanousd, balance.steps
+        elif record.outcome != "stopped" and (was_running or record.api not in ("/embeddings", "/completions")):
+            self._running[record.conversation] = record.at, record.agent, balance.nanousd, balance.steps
             if len(self._running) > MOST_FOLLOWED:
                 self._running.popitem(last=False)
 

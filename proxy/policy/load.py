@@ -6,10 +6,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from proxy.core.dialects import DIALECTS
 from proxy.policy.document import MAX_BYTES, KeyPath, PolicyError, read_document
 from proxy.policy.explain import explain, suggestion
 from proxy.policy.schema import Budget, Policy
-from proxy.upstream.dialects import DIALECTS
 
 Mistake = tuple[KeyPath, str]
 _HERE = Path(__file__).parent
@@ -76,7 +76,7 @@ def _model_mistakes(policy: Policy) -> Iterator[Mistake]:
 
 
 def _is_listed(model: str) -> bool:
-    from proxy.pricing.catalog import find_listing  # the price data is slow to load, and seldom needed here
+    from proxy.policy.catalog import find_listing  # the price data is slow to load, and seldom needed here
 
     return any(find_listing(model, provider) for provider in {dialect.catalog for dialect in DIALECTS.values()})
 

@@ -3,39 +3,37 @@
 import codecs
 import gzip
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from io import BufferedReader
 from itertools import accumulate, count
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
-from proxy.apis.body import MAX_BODY_BYTES, as_text, encode, parse_request
 from proxy.apis.chat import CHAT
 from proxy.apis.messages import MESSAGES
+from proxy.apis.request import Request
 from proxy.apis.responses import RESPONSES
-from proxy.apis.view import Json, Reply, View
-from proxy.conversation.steps import steps_backwards
-from proxy.guards.bounds import TEMPLATE_TOKENS
+from proxy.core.chat import Reply, Turn, Usage
+from proxy.core.errors import Refusal
+from proxy.core.json import MAX_BODY_BYTES, Json, as_text, encode, parse_request
 from proxy.observe import capture
-from proxy.pricing.rates import Usage
-from proxy.refusal import Refusal
+from proxy.runs.steps import steps_backwards
 
 _APIS = {api.name: api for api in (CHAT, RESPONSES, MESSAGES)}
 _BYTES_PER_TOKEN = 4
+_LATEST_TIME = 10**10
 
 
-class Exchange(Struct):
-    view: View
+class Exchange(Struct, frozen=True):
+    request: Request
     reply: Reply | None
-    input_bound: int | None = None  # None: work it out from the view
     arrived_at: float = 0
     ended_at: float = 0
-    is_aside: bool = False
+    is_side_call: bool = False
 
 
-class Recording(Struct):
+class Recording(Struct, frozen=True):
     """A whole run, or one captured call of a run."""
 
     id: str | int
@@ -44,7 +42,7 @@ class Recording(Struct):
     payer: str | None = None  # set for captured calls, which share budgets
 
 
-class _Captured(Struct):
+class _Captured(Struct, frozen=True):
     conversation: str
     api: str
     request: Json
@@ -87,33 +85,33 @@ def recording_of(record: Json, number: int) -> Recording:
             "messages": record.get("messages"),
             "tools": record.get("tools"),
         }
+        whole = CHAT.request(body)
         return Recording(
             id if isinstance(id, str | int) else f"line {number}",
-            _exchanges(CHAT.read(body)),
+            _exchanges(whole, whole.turns),
             as_text(record.get("agent")),
         )
     if record["capture"] != capture.FORMAT:
         raise ValueError(f"this loopfuse reads capture format {capture.FORMAT}; upgrade it")
     call = msgspec.convert(record, _Captured)
+    if not 0 <= min(call.arrived_at, call.ended_at) <= max(call.arrived_at, call.ended_at) < _LATEST_TIME:
+        raise ValueError("its arrived_at and ended_at must be seconds since 1970, not milliseconds")
     if call.api not in _APIS:
         raise ValueError("its api is not chat, responses or messages")
-    exchange = Exchange(
-        _APIS[call.api].read(call.request), call.reply, None, call.arrived_at, call.ended_at, call.aside
-    )
+    request = _APIS[call.api].request(call.request)
+    request.history.values()  # so that a malformed turn is reported with its line
+    exchange = Exchange(request, call.reply, call.arrived_at, call.ended_at, call.aside)
     return Recording(call.conversation, iter([exchange]), call.agent, call.payer)
 
 
-def _exchanges(whole: View) -> Iterator[Exchange]:
+def _exchanges(whole: Request, turns: Sequence[Turn]) -> Iterator[Exchange]:
     """Such a run has no usage, so tokens are estimated from sizes."""
-    turns = whole.turns
     sizes = (
         len(turn.text.encode()) + sum(len(call.name) + len(call.arguments) for call in turn.calls) + 30
         for turn in turns
     )
-    before = list(accumulate(sizes, initial=len(encode(whole.body.get("tools") or ""))))
-    counted = 0
+    before = list(accumulate(sizes, initial=len(encode(whole.body.fields.get("tools") or ""))))
     for start in reversed([step.start for step in steps_backwards(turns)]):
         usage = Usage(before[start] // _BYTES_PER_TOKEN, (before[start + 1] - before[start]) // _BYTES_PER_TOKEN)
-        bound = counted // _BYTES_PER_TOKEN + before[start] - counted + TEMPLATE_TOKENS
-        counted = before[start]
-        yield Exchange(replace(whole, turns=turns[:start]), Reply(turns[start].text, turns[start].calls, usage), bound)
+        request = CHAT.with_history(whole, whole.history.items[:start] or [{"role": "user"}])
+        yield Exchange(request, Reply(turns[start].text, turns[start].calls, usage))

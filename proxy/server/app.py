@@ -2,30 +2,29 @@
 
 import asyncio
 import re
-from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any
 
 from aiohttp import web
-from multidict import CIMultiDict
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from proxy.admin.api import Admin
+from proxy.admin.page import add_page
+from proxy.admin.views import budget_uses
 from proxy.apis.api import Api
 from proxy.apis.chat import CHAT
 from proxy.apis.messages import MESSAGES
 from proxy.apis.responses import RESPONSES
 from proxy.apis.single_shot import COMPLETIONS, EMBEDDINGS
-from proxy.dashboard.admin import Admin
-from proxy.dashboard.page import add_page
-from proxy.dashboard.views import budget_uses
+from proxy.core.errors import ClientLeft, busy
+from proxy.core.money import NANO
+from proxy.engine.handle import handle, mode_of
+from proxy.engine.outcome import Outcome
 from proxy.ledger.contract import LedgerUnavailable
-from proxy.pricing.money import NANO
-from proxy.refusal import Refusal, busy
-from proxy.server.call import Call
+from proxy.server.client import HttpClient
 from proxy.server.passthrough import pass_through
-from proxy.server.path import guard
-from proxy.server.replies import refusal_response
+from proxy.server.responses import whole_response
 from proxy.server.runtime import Runtime
+from proxy.upstream.failures import Failure, Kind
 
 GUARDED: dict[str, Api] = {api.path: api for api in (CHAT, RESPONSES, MESSAGES, COMPLETIONS, EMBEDDINGS)}
 # Anthropic's SDK adds /v1 to a base URL that may already end in it; Azure's adds /openai and a deployment.
@@ -58,33 +57,34 @@ class _Routes:
         guarded = GUARDED.get(path) if request.method == "POST" else None
         api = guarded or (MESSAGES if "anthropic-version" in request.headers or path.startswith("/messages") else CHAT)
         if runtime.is_draining:
-            response = refusal_response(api, busy("it is shutting down", ""), CIMultiDict())
+            response = whole_response(api, Outcome(error=busy("it is shutting down", "")))
             response.force_close()
             return response
-        call = Call(runtime, request, api, agent or None, deployment or None)
-        return await self._run(call, guard(call) if guarded else pass_through(call, path))
-
-    async def _run(self, call: Call, work: Coroutine[Any, Any, web.StreamResponse]) -> web.StreamResponse:
-        """aiohttp cancels a handler whose client leaves. The call hears of that, but finishes in its own time."""
-        calls, task = self._runtime.calls, asyncio.create_task(self._without_bugs(call, work))
-        calls[task] = call
-        task.add_done_callback(calls.pop)
+        client = HttpClient(
+            request, api, agent or None, deployment, runtime.settings, runtime.services, runtime.observer
+        )
+        task = asyncio.create_task(self._serve(client, None if guarded else path))
+        runtime.calls[task] = client.watch
         try:
-            return await asyncio.shield(task)
-        except asyncio.CancelledError:
-            call.watch.interrupt("left")
+            return await client.response
+        except asyncio.CancelledError:  # the client has left. The call hears of that, but finishes in its own time
+            client.watch.interrupt(ClientLeft())
             raise
 
-    async def _without_bugs(self, call: Call, work: Coroutine[Any, Any, web.StreamResponse]) -> web.StreamResponse:
+    async def _serve(self, client: HttpClient, unguarded_path: str | None) -> None:
+        runtime = self._runtime
         try:
-            return await work
-        except Exception as error:
-            self._runtime.log_bug(error)
-            if call.request.writer.output_size and (transport := call.request.transport):
-                transport.abort()
-            return refusal_response(
-                call.api, Refusal("internal_error", "loopfuse met a bug; see its log.", status=500), CIMultiDict()
+            await (
+                handle(runtime.services, client)
+                if unguarded_path is None
+                else pass_through(runtime, client, unguarded_path)
             )
+        except Exception as error:
+            runtime.observer.bug(error)
+            bug = Failure(Kind.BROKEN, 500, "loopfuse met a bug; see its log.", code="internal_error")
+            await client.finish(Outcome(error=bug))
+        finally:
+            del runtime.calls[asyncio.current_task()]  # type: ignore[arg-type]
 
     async def home(self, request: web.Request) -> web.Response:
         return web.Response(text="loopfuse is running. Point your client's base_url at /v1, or open /dashboard.\n")
@@ -97,14 +97,14 @@ class _Routes:
         policy = runtime.settings.policy
         if runtime.is_draining:
             return web.Response(status=503, text="draining\n")
-        if not runtime.books.is_reachable and policy.on_ledger_failure == "refuse" and policy.mode == "enforce":
+        if not (runtime.holds.is_reachable or mode_of(policy).fails_open(policy)):
             return web.Response(status=503, text="the ledger is unavailable\n")
         return web.Response(text="ok\n")
 
     async def metrics(self, request: web.Request) -> web.Response:
-        runtime, metrics = self._runtime, self._runtime.metrics
+        runtime, metrics = self._runtime, self._runtime.observer.metrics
         with suppress(LedgerUnavailable):
-            uses = await budget_uses(runtime) if runtime.books.is_reachable else []
+            uses = await budget_uses(runtime) if runtime.holds.is_reachable else []
             for gauge in (metrics.budget_used, metrics.budget_spent, metrics.budget_limit):
                 gauge.clear()
             for use in uses:
@@ -113,11 +113,11 @@ class _Routes:
                 if use["max_usd"] is not None:
                     metrics.budget_limit.labels(*labels).set(use["max_usd"])
                     metrics.budget_used.labels(*labels).set(use["share"])
-        metrics.held.set(runtime.books.held_nanousd / NANO)
-        metrics.active.set(len(runtime.runs))
+        metrics.held.set(runtime.holds.held_nanousd / NANO)
+        metrics.active.set(len(runtime.observer.runs))
         metrics.in_flight.set(len(runtime.calls))
-        metrics.ledger_up.set(runtime.books.is_reachable)
+        metrics.ledger_up.set(runtime.holds.is_reachable)
         metrics.breakers.clear()
-        for name in runtime.settings.targets.endpoints:
+        for name in runtime.settings.models.upstreams:
             metrics.breakers.labels(name).set(runtime.health.open_breakers(name))
         return web.Response(body=generate_latest(metrics.registry), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

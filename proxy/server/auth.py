@@ -1,48 +1,36 @@
 """Who is calling, and under whose limits."""
 
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 
 from aiohttp import web
 
-from proxy.refusal import Refusal
-from proxy.server.settings import Profile, Settings, key_digest
+from proxy.core.errors import Refusal, bad_request
+from proxy.core.money import nanousd
+from proxy.policy.caller import Caller
+from proxy.policy.settings import Profile, Settings, key_digest
+from proxy.policy.values import parse_usd
 
-
-@dataclass(slots=True)
-class Caller:
-    profile: Profile
-    key: str  # as sent
-    is_verified: bool
-
-    @property
-    def upstream_key(self) -> str | None:
-        return None if self.is_verified else self.key
-
-    def identity(self, spends_our_key: bool) -> str:
-        """Nobody has checked an unverified key that goes nowhere, so changing it must not give a new budget."""
-        if self.is_verified:
-            return f"agent-{self.profile.name}"
-        return "shared" if spends_our_key else key_digest(self.key)[:16]
-
-    def scope(self, every_key_is_ours: bool) -> str:
-        """Of its conversations, which must not change with the model that a step asks for."""
-        return f"{self.identity(every_key_is_ours)} {self.profile.name}"
-
-    def check_model(self, model: str) -> None:
-        agent = self.profile.agent
-        if agent and agent.models and not any(fnmatchcase(model, glob) for glob in agent.models):
-            key = f"agents.{self.profile.name}.models"
-            raise Refusal(
-                "model_not_allowed",
-                f"This agent may not use that model. See {key} in the policy.",
-                limit=key,
-                status=403,
-            )
+ID_HEADERS = (
+    "x-conversation-id", "x-session-id", "x-litellm-session-id", "helicone-session-id", "x-claude-code-session-id",
+    "session_id", "session-id",
+)  # fmt: skip
 
 
 def authenticate(request: web.BaseRequest, agent_name: str | None, settings: Settings) -> Caller:
     headers = request.headers
+    profile, key = _profile(headers, agent_name, settings)
+    session = next(filter(None, map(headers.get, ID_HEADERS)), "")
+    try:
+        cap = nanousd(parse_usd(headers["x-loopfuse-max-usd"])) if "x-loopfuse-max-usd" in headers else None
+    except ValueError:
+        raise bad_request("The x-loopfuse-max-usd header must be an amount in US dollars, such as 0.50.") from None
+    return Caller(
+        settings, profile, key, bool(settings.by_key), headers, request.rel_url.raw_query_string, session, cap
+    )
+
+
+def _profile(headers: Mapping[str, str], agent_name: str | None, settings: Settings) -> tuple[Profile, str]:
+    """Also gives the key that chose it, or that will pay."""
     if settings.holds_keys and ("Origin" in headers or "Sec-Fetch-Site" in headers):
         raise Refusal(
             "browser_refused", "This proxy holds provider keys, so it takes no calls from web pages.", status=403
@@ -59,7 +47,7 @@ def authenticate(request: web.BaseRequest, agent_name: str | None, settings: Set
             )
         if agent_name not in (None, profile.name):
             raise Refusal("wrong_agent", "This key belongs to another agent than the one in the URL.", status=403)
-        return Caller(profile, key, True)
+        return profile, key
     if agent_name is not None and agent_name not in settings.agents:
         raise Refusal("unknown_agent", "The policy has no agent of that name under agents.", limit="agents", status=404)
-    return Caller(settings.agents[agent_name] if agent_name else settings.default, keys[0] if keys else "", False)
+    return settings.agents[agent_name] if agent_name else settings.default, keys[0] if keys else ""

@@ -3,8 +3,8 @@
 import asyncio
 
 from proxy.policy.document import PolicyError
+from proxy.policy.settings import Source
 from proxy.server.runtime import Runtime
-from proxy.server.settings import Source
 
 
 class Reloader:
@@ -38,9 +38,9 @@ class Reloader:
                     )
                 settings = await asyncio.to_thread(self._source.load, content)
             except PolicyError as error:
-                runtime.metrics.policy_ok.set(0)
+                runtime.observer.metrics.policy_ok.set(0)
                 runtime.log.say("error", f"the old policy stays in force: {error}")
             else:
                 runtime.use(settings)
-                runtime.metrics.policy_ok.set(1)
+                runtime.observer.metrics.policy_ok.set(1)
                 runtime.log.say("info", "reloaded the policy")

@@ -1,44 +1,42 @@
 """What one running proxy shares between its calls, and its housekeeping."""
 
 import asyncio
-import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from random import Random
+from functools import partial
 
-import aiohttp
-
-from proxy.bounded import BoundedMap
-from proxy.clock import Clock
-from proxy.ledger.books import Books
+from proxy.core.clock import Clock
+from proxy.core.errors import Refusal
+from proxy.core.lru import BoundedMap
+from proxy.core.money import NANO, dollars
+from proxy.engine.interrupts import Watch
+from proxy.engine.send import send
+from proxy.engine.services import Services
+from proxy.guards.stops import operator_stop
 from proxy.ledger.contract import Ledger, LedgerUnavailable
-from proxy.observe.alerts import Alerts
-from proxy.observe.capture import CaptureFile
-from proxy.observe.history import HistoryWriter
+from proxy.ledger.holds import Holds
 from proxy.observe.log import Log
-from proxy.observe.metrics import Metrics
-from proxy.observe.runs import Runs
-from proxy.pricing.money import NANO, dollars
-from proxy.server.call import Call
-from proxy.server.settings import Settings
+from proxy.observe.observer import Observer
+from proxy.policy.models import Deployment
+from proxy.policy.settings import Settings
 from proxy.upstream.client import new_session
 from proxy.upstream.health import Health
 
 
 class Runtime:
     def __init__(self, settings: Settings, ledger: Ledger, clock: Clock, log: Log, admin_token: str) -> None:
-        self.clock, self.log, self.admin_token = clock, log, admin_token
-        self.books = Books(ledger)
-        self.session: aiohttp.ClientSession = new_session()
-        self.health = Health(clock)
-        self.random = Random()
-        self.metrics = Metrics()
-        self.runs = Runs(self.metrics)
-        self.history = HistoryWriter()
-        self.capture = CaptureFile()
-        self.alerts = Alerts(ledger, clock, self.metrics, log)
-        self.digests: BoundedMap[str, str] = BoundedMap(1000)
-        self.calls: dict[asyncio.Task[object], Call] = {}
+        self.ledger, self.log, self.admin_token = ledger, log, admin_token
+        self.holds, self.health, self.observer = (
+            Holds(ledger),
+            Health(clock, self._breaker_opened),
+            Observer(ledger, clock, log),
+        )
+        self.session = new_session()
+        self.services = Services(
+            clock, self.holds, self.health, partial(send, self.session, clock), self.observer.metrics.model_label,
+            BoundedMap(1000),
+        )  # fmt: skip
+        self.calls: dict[asyncio.Task[None], Watch] = {}
         self.is_draining = False
         self._was_reachable = True
         self._chores: list[asyncio.Task[None]] = []
@@ -48,12 +46,12 @@ class Runtime:
     def use(self, settings: Settings) -> None:
         self.settings = settings
         for agent in (settings.default.name, *settings.agents):
-            self.metrics.expect_agent(agent)
+            self.observer.metrics.expect_agent(agent)
 
     async def start(self) -> None:
-        await self.keep_books()
+        await self.upkeep()
         self.every(0.2, self._flush_lines)
-        self.every(1, self.keep_books)
+        self.every(1, self.upkeep)
 
     def every(self, seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
         async def repeat() -> None:
@@ -65,49 +63,47 @@ class Runtime:
                 try:
                     await chore()
                 except Exception as error:  # leases must go on being renewed
-                    self.log_bug(error)
+                    self.observer.bug(error)
 
         self._chores.append(asyncio.create_task(repeat()))
 
-    def log_bug(self, error: BaseException) -> None:
-        """Where, but not the error's own text, which may quote a prompt."""
-        frames = "".join(traceback.format_tb(error.__traceback__, -6))
-        self.log.say("error", f"a bug in loopfuse: {type(error).__name__}\n{frames}")
+    def _breaker_opened(self, deployment: Deployment) -> None:
+        self.observer.alerts.breaker_open(
+            self.settings, deployment.upstream.name, self.services.model_label(deployment)
+        )
 
     async def _flush_lines(self) -> None:
-        self.books.wake_all()
-        if trouble := self.capture.flush():
-            self.log.say("error", trouble)
-        self.log.flush()
+        self.holds.wake_all()
+        self.observer.flush()
 
-    async def keep_books(self) -> None:
-        books, was_reachable = self.books, self._was_reachable
-        if charged := await books.upkeep():
-            self.metrics.cost("default", "crashed").inc(charged / NANO)
+    async def upkeep(self) -> None:
+        holds, was_reachable = self.holds, self._was_reachable
+        if charged := await holds.upkeep():
+            self.observer.metrics.cost("default", "crashed").inc(charged / NANO)
             self.log.say(
                 "warning", f"charged an estimated {dollars(charged)} for calls that were open when a proxy died"
             )
-        self._was_reachable = books.is_reachable
-        if books.is_reachable != was_reachable:
+        self._was_reachable = holds.is_reachable
+        if holds.is_reachable != was_reachable:
             self.log.say(
-                *(("info", "the ledger is back") if books.is_reachable else ("error", "the ledger is unavailable"))
+                *(("info", "the ledger is back") if holds.is_reachable else ("error", "the ledger is unavailable"))
             )
-        if books.is_reachable:
+        if holds.is_reachable:
             with suppress(LedgerUnavailable):
-                await self.history.flush(books.ledger)
+                await self.observer.history.flush(self.ledger)
                 await self.end_halted_calls()
-                await self.runs.count_abandoned(books.ledger)
+                await self.observer.runs.count_abandoned(self.ledger)
 
     async def end_halted_calls(self) -> None:
         """An operator may have stopped them at another replica."""
-        calls = [call for call in self.calls.values() if call.conversation and not call.is_shadow]
+        calls = [(watch, watch.conversation) for watch in self.calls.values() if watch.conversation]
         if not calls:
             return
-        paused = await self.books.ledger.paused_agents()
-        halted = await self.books.ledger.halted(list({call.decision.conversation for call in calls}))
-        for call in calls:
-            if call.decision.conversation in halted or call.decision.agent in paused:
-                call.watch.interrupt("halted")
+        paused = await self.ledger.paused_agents()
+        halted = await self.ledger.halted(list({conversation.id for _, conversation in calls}))
+        for watch, conversation in calls:
+            if conversation.id in halted or conversation.agent in paused:
+                watch.interrupt(operator_stop(paused=conversation.id not in halted))
 
     async def drain(self, seconds: float) -> None:
         self.is_draining = True
@@ -118,19 +114,19 @@ class Runtime:
             await asyncio.wait(self.calls, timeout=5)
 
     def end_all_calls(self) -> None:
-        for call in self.calls.values():
-            call.watch.interrupt("shutdown")
+        for watch in self.calls.values():
+            watch.interrupt(
+                Refusal("shutting_down", "loopfuse is shutting down. Try again.", status=503, retry_after=1)
+            )
 
     async def close(self) -> None:
         await self.drain(0)
         self._closing.set()
         await asyncio.gather(*self._chores)
-        await self.keep_books()
-        if self.books.owed:
+        await self.upkeep()
+        if self.holds.owed:
             self.log.say("error", "the ledger is away, so some calls will be charged their whole hold")
-        await self.alerts.close()
+        await self.observer.alerts.close()
         await self.session.close()
-        await self.books.ledger.close()
-        if trouble := self.capture.flush(wait=True):
-            self.log.say("error", trouble)
-        self.log.flush(wait=True)
+        await self.ledger.close()
+        self.observer.flush(wait=True)

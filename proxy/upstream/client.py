@@ -7,9 +7,10 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from proxy.apis.body import MAX_BODY_BYTES
-from proxy.upstream.failures import Billing, Failure, Kind
-from proxy.upstream.targets import Endpoint
+from proxy.budget.charge import Billing
+from proxy.core.json import MAX_BODY_BYTES
+from proxy.policy.models import Upstream
+from proxy.upstream.failures import Failure, Kind
 
 CONNECTION_ERRORS = (aiohttp.ClientError, OSError)
 _UNSENT = (
@@ -39,10 +40,10 @@ def new_session() -> aiohttp.ClientSession:
 
 
 def request_headers(
-    incoming: Iterable[tuple[str, str]], endpoint: Endpoint, *, own_upstream: bool, callers_key: str | None, api: str
+    incoming: Iterable[tuple[str, str]], upstream: Upstream, *, own_upstream: bool, callers_key: str | None, api: str
 ) -> CIMultiDict[str]:
     """`own_upstream`: it serves the model that the caller asked for. `callers_key`: a key that may go there."""
-    passes_key = own_upstream and endpoint.key is None and callers_key is not None
+    passes_key = own_upstream and upstream.key is None and callers_key is not None
     headers: CIMultiDict[str] = CIMultiDict()
     for name, value in incoming:
         lower = name.lower()
@@ -54,26 +55,26 @@ def request_headers(
             own_upstream and lower not in _NOT_SENT and not lower.startswith(("x-loopfuse-", "sec-"))
         ):
             headers.add(name, value)
-    if endpoint.key:
-        if endpoint.dialect.key_header == "api-key":
-            headers["api-key"] = endpoint.key
-        elif api != "messages" or endpoint.dialect.catalog != "anthropic":
-            headers["Authorization"] = f"Bearer {endpoint.key}"
+    if upstream.key:
+        if upstream.dialect.key_header == "api-key":
+            headers["api-key"] = upstream.key
+        elif api != "messages" or upstream.dialect.catalog != "anthropic":
+            headers["Authorization"] = f"Bearer {upstream.key}"
         if api == "messages":
-            headers["x-api-key"] = endpoint.key
-    elif passes_key and callers_key and endpoint.dialect.key_header == "api-key":
+            headers["x-api-key"] = upstream.key
+    elif passes_key and callers_key and upstream.dialect.key_header == "api-key":
         if callers_key.count(".") != 2:  # a JSON web token, from Entra ID, stays a bearer token
             headers.popall("Authorization", None)
             headers["api-key"] = callers_key
     elif passes_key and "api-key" in headers and "Authorization" not in headers:
         headers["Authorization"] = f"Bearer {headers.pop('api-key')}"
-    headers.update(endpoint.headers)
+    headers.update(upstream.headers)
     return headers
 
 
-def reply_headers(upstream: Mapping[str, str], secrets: Iterable[str]) -> CIMultiDict[str]:
+def reply_headers(received: Mapping[str, str], secrets: Iterable[str]) -> CIMultiDict[str]:
     headers: CIMultiDict[str] = CIMultiDict()
-    for name, value in upstream.items():
+    for name, value in received.items():
         lower = name.lower()
         if lower not in _NOT_RETURNED and not lower.startswith(("x-loopfuse-", "access-control-")):
             headers.add(name, value)
@@ -91,7 +92,7 @@ def _timeout(connect: float | None) -> aiohttp.ClientTimeout:
 async def send(
     session: aiohttp.ClientSession,
     method: str,
-    endpoint: Endpoint,
+    upstream: Upstream,
     url: str,
     headers: CIMultiDict[str],
     body: object,
@@ -103,8 +104,8 @@ async def send(
         data=body,
         headers=headers,
         allow_redirects=False,
-        ssl=endpoint.tls,
-        proxy=endpoint.proxy,
+        ssl=upstream.tls,
+        proxy=upstream.proxy,
         timeout=_timeout(connect_timeout),
     )
 
@@ -127,7 +128,7 @@ def finish(response: aiohttp.ClientResponse) -> None:
         response.close()
 
 
-def connection_failure(error: Exception, endpoint: Endpoint, billing: Billing) -> Failure:
+def connection_failure(error: Exception, upstream: Upstream, billing: Billing) -> Failure:
     """The error's own text is left out, as it may hold a URL or a proxy's password."""
     name = type(error).__name__
     if isinstance(error, _UNSENT):
@@ -136,7 +137,12 @@ def connection_failure(error: Exception, endpoint: Endpoint, billing: Billing) -
             fix = (
                 "its ca_file" if isinstance(error, aiohttp.ClientConnectorCertificateError) else "whether it is http://"
             )
-        message = f"loopfuse could not connect to the upstream '{endpoint.name}' ({name}). Check {fix}."
+        message = f"loopfuse could not connect to the upstream '{upstream.name}' ({name}). Check {fix}."
         return Failure(Kind.CONNECT, 502, message)
-    message = f"The connection to the upstream '{endpoint.name}' broke before its reply was complete ({name})."
+    message = f"The connection to the upstream '{upstream.name}' broke before its reply was complete ({name})."
     return Failure(Kind.BROKEN, 502, message, billing=billing)
+
+
+def overdue(upstream: Upstream, billing: Billing) -> Failure:
+    message = f"The upstream '{upstream.name}' did not answer in time. See timeouts in the policy."
+    return Failure(Kind.TIMEOUT, 504, message, billing=billing)

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any
 
-from proxy.apis.body import as_dict, as_dicts, as_json_text, parse_reply
-from proxy.apis.view import Json, Reply
+from proxy.budget.charge import Billing
+from proxy.core.errors import CallError
+from proxy.core.json import Json, as_dict, as_dicts, as_json_text, parse_reply
 
 MAX_ERROR_BYTES = 256_000
 
@@ -26,22 +27,21 @@ class Kind(StrEnum):
 
 
 TRANSIENT = frozenset({Kind.SERVER_ERROR, Kind.TIMEOUT, Kind.CONNECT, Kind.BROKEN})
-Billing = Literal["nothing", "estimate", "hold"]
 
 
-class Failure(Exception):
+class Failure(CallError):
+    """Of one attempt."""
+
+    outcome = "failed"
+
     def __init__(
         self, kind: Kind, status: int, message: str, *, billing: Billing = "nothing", code: str = "",
-        body: bytes | None = None, headers: Mapping[str, str] | None = None, wait: float | None = None,
+        body: bytes | None = None, headers: Mapping[str, str] | None = None, wait: float | None = None, text: str = "",
     ) -> None:  # fmt: skip
-        super().__init__(kind)
-        self.kind, self.status, self.message, self.billing = kind, status, message, billing
-        self.code = code or f"upstream_{kind.removesuffix('_error')}"
+        super().__init__(code or f"upstream_{kind.removesuffix('_error')}", message, status=status, retry_after=wait)
+        self.kind, self.billing, self.headers = kind, billing, headers or {}
         self.body = body  # the provider's own, where a client can read it
-        self.headers = headers or {}
-        self.wait = wait
-        self.seen = Reply()  # what had arrived by then
-        self.text = ""  # the whole error in lower case, to look for causes in
+        self.text = text  # the whole error in lower case, to look for causes in
 
 
 _QUOTA = re.compile(
@@ -75,25 +75,22 @@ def from_response(status: int, raw: bytes, headers: Mapping[str, str], now: floa
         return Failure(
             Kind.REFUSED, 502, "The upstream answered with a redirect, which is never followed. Check its base_url."
         )
-    failure = _classify(status, as_dict(error) or {"message": error or ""}, headers, now)
-    if body:
-        failure.body = raw
-    else:
-        failure.message = f"The upstream answered with HTTP status {status} and a body that is not a JSON error."
-        failure.message += " Check its base_url, which usually ends in /v1." * (status in (404, 405))
-    return failure
+    if not body:
+        error = f"The upstream answered with HTTP status {status} and a body that is not a JSON error."
+        error += " Check its base_url, which usually ends in /v1." * (status in (404, 405))
+    return _classify(status, as_dict(error) or {"message": error or ""}, headers, now, raw if body else None)
 
 
 def from_error_in_reply(error: Json, now: float) -> Failure:
     """Under status 200, so generation had begun and may be billed."""
     code, names = error.get("code"), f"{error.get('type')} {error.get('code')}"
     named = next((status for name, status in _STATUS_BY_TYPE.items() if name in names), 502)
-    failure = _classify(code if type(code) is int and 400 <= code < 600 else named, error, {}, now)
-    failure.billing = "estimate" if failure.kind in TRANSIENT else "nothing"
-    return failure
+    return _classify(code if type(code) is int and 400 <= code < 600 else named, error, {}, now, began=True)
 
 
-def _classify(status: int, error: Json, headers: Mapping[str, str], now: float) -> Failure:
+def _classify(
+    status: int, error: Json, headers: Mapping[str, str], now: float, body: bytes | None = None, *, began: bool = False
+) -> Failure:
     text = as_json_text(error)[:8000].lower()
     wait = _asked_wait(headers, error, text, now) if status in (402, 408, 429) or status >= 500 else None
     if status == 402:
@@ -110,9 +107,9 @@ def _classify(status: int, error: Json, headers: Mapping[str, str], now: float) 
         kind = Kind.SERVER_ERROR
     else:
         kind = Kind.QUOTA if status == 400 and re.search("usage limits|credit balance", text) else Kind.REFUSED
-    failure = Failure(kind, status, as_json_text(error.get("message"))[:2000], headers=headers, wait=wait)
-    failure.text = text
-    return failure
+    billing: Billing = "estimate" if began and kind in TRANSIENT else "nothing"
+    message = as_json_text(error.get("message"))[:2000]
+    return Failure(kind, status, message, billing=billing, body=body, headers=headers, wait=wait, text=text)
 
 
 def _seconds(text: str) -> float | None:

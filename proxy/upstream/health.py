@@ -1,14 +1,17 @@
 """What this proxy has learned about its upstreams. It outlives a reload."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from random import Random
 
-from proxy.bounded import BoundedMap
-from proxy.clock import Clock
+from proxy.core.clock import Clock
+from proxy.core.lru import BoundedMap
+from proxy.policy.models import Deployment, Upstream
 from proxy.upstream.breaker import Breaker
+from proxy.upstream.failures import TRANSIENT
 from proxy.upstream.pacing import BackoffGate, RateGate
 from proxy.upstream.quirks import Quirks
 from proxy.upstream.retry import RetryBudget
-from proxy.upstream.targets import Endpoint, Target
 
 
 @dataclass
@@ -33,28 +36,38 @@ class UpstreamHealth:
 
 
 class Health:
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(self, clock: Clock, on_breaker_open: Callable[[Deployment], None]) -> None:
+        self._clock, self._on_breaker_open, self.random = clock, on_breaker_open, Random()
         self._upstreams: dict[str, UpstreamHealth] = {}
         self._models: BoundedMap[tuple[str, str, str], ModelHealth] = BoundedMap(2000)
         self._gates: BoundedMap[tuple[str, str, str], BackoffGate] = BoundedMap(2000)
 
-    def upstream(self, endpoint: Endpoint) -> UpstreamHealth:
-        return self._upstreams.get(endpoint.name) or self._upstreams.setdefault(endpoint.name, UpstreamHealth())
+    def upstream(self, upstream: Upstream) -> UpstreamHealth:
+        return self._upstreams.get(upstream.name) or self._upstreams.setdefault(upstream.name, UpstreamHealth())
 
-    def model(self, target: Target) -> ModelHealth:
-        return self._models.obtain((target.endpoint.name, target.endpoint.base_url, target.name), ModelHealth)
+    def model(self, deployment: Deployment) -> ModelHealth:
+        return self._models.obtain(
+            (deployment.upstream.name, deployment.upstream.base_url, deployment.name), ModelHealth
+        )
 
-    def backoff_gate(self, target: Target, key: str) -> BackoffGate:
-        return self._gates.obtain((target.endpoint.name, target.name, key), lambda: BackoffGate(self._clock))
+    def backoff_gate(self, deployment: Deployment, key: str) -> BackoffGate:
+        return self._gates.obtain((deployment.upstream.name, deployment.name, key), lambda: BackoffGate(self._clock))
 
-    def rate_gate(self, endpoint: Endpoint) -> RateGate | None:
-        rate, health = endpoint.rate, self.upstream(endpoint)
+    def rate_gate(self, upstream: Upstream) -> RateGate | None:
+        rate, health = upstream.rate, self.upstream(upstream)
         if not (rate.requests_per_minute or rate.tokens_per_minute or rate.max_concurrent):
             return None
         health.gate = health.gate or RateGate(self._clock, rate)
         health.gate.rate = rate
         return health.gate
+
+    def attempted(self, deployment: Deployment, result: str, seconds: float, caller: object) -> None:
+        breaker = self.model(deployment).breaker
+        self.upstream(deployment.upstream).record(result in TRANSIENT, seconds)
+        if result == "ok":
+            breaker.succeeded()
+        elif result in TRANSIENT and breaker.failed(caller, self._clock.monotonic()):
+            self._on_breaker_open(deployment)
 
     def open_breakers(self, upstream: str) -> int:
         return sum(key[0] == upstream and not model.breaker.is_closed for key, model in self._models.items())

@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 
-from proxy.clock import Clock
+from proxy.core.clock import Clock
 from proxy.policy.schema import Rate
 
 MAX_QUEUE = 2000

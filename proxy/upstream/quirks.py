@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from proxy.budget.charge import price_of
+from proxy.budget.plan import Quote
+from proxy.core.chat import Usage
 from proxy.upstream.failures import Failure, Kind, blames_limit_field, blames_output_limit, numbers_in
 
 _SMALLEST_LIMIT = 256
@@ -14,6 +19,11 @@ class Quirks:
     most_output: int | None = None
     refuses_stream_options: bool = False
     tier: str = ""  # a dearer service tier that the account applies unasked
+
+    def learn_tier(self, usage: Usage, quote: Quote, at: float) -> None:
+        if usage.tier not in ("", "default", "standard", quote.prompt.request.tier):
+            standard = price_of(replace(usage, tier=""), quote.deployment, at)
+            self.tier = usage.tier if price_of(usage, quote.deployment, at) > standard else self.tier
 
     def learn_field(self, failure: Failure, field: str) -> bool:
         if not (blames_output_limit(failure) and blames_limit_field(failure)):

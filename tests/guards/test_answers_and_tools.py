@@ -109,7 +109,7 @@ async def test_every_ending_is_counted(start, provider, clock):
     provider.brain = call("status", job="1")
     await play(proxy, native, "result {}".format, 5)
     clock.time += 601
-    await proxy.runtime.keep_books()
+    await proxy.runtime.upkeep()
     assert [await proxy.metric("runs_total", ending=ending) for ending in ("finished", "stopped", "abandoned")] == [
         1,
         1,

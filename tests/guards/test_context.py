@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from proxy.apis.chat import CHAT
 from proxy.apis.messages import MESSAGES
 from proxy.apis.responses import RESPONSES
-from proxy.guards.context import Room, estimated_tokens, trim
-from proxy.refusal import Refusal
+from proxy.core.errors import Refusal
+from proxy.guards.context import estimated_tokens, trim
+from proxy.guards.verdict import Room
 from tests.support.histories import native, play
 from tests.support.provider import Say, call, error, hang
 from tests.support.proxies import user
@@ -26,7 +27,7 @@ def chat(steps):
         history.append({"role": "assistant", "content": said, "tool_calls": calls})
         history += [{"role": "tool", "tool_call_id": f"c{n}_{i}", "content": text} for i, text in enumerate(results)]
         history += [user(spoken or "Observation: " + said)] * (bool(spoken) or not results)
-    return CHAT.read({"model": "m", "messages": history})
+    return CHAT.request({"model": "m", "messages": history})
 
 
 def responses(steps):
@@ -38,7 +39,7 @@ def responses(steps):
             {"type": "function_call_output", "call_id": f"c{n}_{i}", "output": text} for i, text in enumerate(results)
         ]
         history += [user(spoken or "Go on.")] * (bool(spoken) or not results)
-    return RESPONSES.read({"model": "m", "instructions": "SYSTEM", "input": history})
+    return RESPONSES.request({"model": "m", "instructions": "SYSTEM", "input": history})
 
 
 def messages(steps):
@@ -50,26 +51,26 @@ def messages(steps):
         ]
         blocks += [{"type": "text", "text": spoken or "Go on."}] * (bool(spoken) or not results)
         history += [{"role": "assistant", "content": [{"type": "text", "text": said}, *calls]}, user(blocks)]
-    return MESSAGES.read({"model": "m", "system": "SYSTEM", "messages": history, "max_tokens": 9})
+    return MESSAGES.request({"model": "m", "system": "SYSTEM", "messages": history, "max_tokens": 9})
 
 
 @pytest.mark.parametrize("build", [chat, responses, messages])
 @settings(max_examples=150)
 @given(STEPS, st.none() | st.integers(20, 6000), st.none() | st.integers(2, 30), st.integers(1, 3))
 def test_trimming_gives_a_valid_conversation_within_the_limit_or_a_refusal(build, steps, tokens, count, keep):
-    view = build(steps)
-    untouched = json.dumps(view.body)
+    request = build(steps)
+    untouched = json.dumps(request.history.values())
     try:
-        trimmed = trim(view, Room(tokens, count, keep, "context.max_input_tokens"))
+        trimmed = trim(request, Room(tokens, count, keep, "context.max_input_tokens"))
     except Refusal as refusal:
         least = build(steps[-keep:])
         assert refusal.code == "context_too_large"
-        assert (tokens and estimated_tokens(least) + 45 > tokens) or (count and len(least.api.history(least)) > count)
+        assert (tokens and estimated_tokens(least) + 45 > tokens) or (count and len(least.history.items) > count)
         return
-    result = trimmed.view if trimmed else view
-    assert json.dumps(view.body) == untouched
+    result = trimmed.request if trimmed else request
+    assert json.dumps(request.history.values()) == untouched
     assert estimated_tokens(result) <= (tokens or 10**9)
-    assert len(result.api.history(result)) <= (count or 10**9)
+    assert len(result.history.items) <= (count or 10**9)
     assert (result.turns[0].text, result.turns[1].text[:4]) == ("SYSTEM", "TASK")
     waiting = []
     for turn in result.turns:
@@ -84,21 +85,21 @@ def test_trimming_gives_a_valid_conversation_within_the_limit_or_a_refusal(build
 
 
 def test_results_are_shortened_before_steps_are_dropped():
-    view = chat([("Looking.", ["x" * 3000], None)] * 6)
-    result = trim(view, Room(4000, None, 2, "")).view
-    assert len(result.turns) == len(view.turns)
+    request = chat([("Looking.", ["x" * 3000], None)] * 6)
+    result = trim(request, Room(4000, None, 2, "")).request
+    assert len(result.turns) == len(request.turns)
     assert len(result.turns[3].text) < 500
 
 
 def test_most_steps_keep_the_whole_prefix_of_the_step_before():
     steps = [(f"Step {n}.", [f"result {n} " * 25], None) for n in range(200)]
-    sent = [trim(chat(steps[:n]), Room(8000, None, 2, "")).view.body["messages"] for n in range(100, 200)]
+    sent = [trim(chat(steps[:n]), Room(8000, None, 2, "")).request.history.values() for n in range(100, 200)]
     assert sum(later[: len(earlier)] == earlier for earlier, later in pairwise(sent)) >= 88
     assert "earlier steps were removed" in sent[-1][1]["content"]
 
 
 def long_history():
-    return chat([(f"Step {n}.", [f"result {n} " * 30], None) for n in range(40)]).body["messages"]
+    return chat([(f"Step {n}.", [f"result {n} " * 30], None) for n in range(40)]).history.values()
 
 
 async def test_an_overflow_is_trimmed_and_tried_once_more(start, provider):

@@ -1,19 +1,16 @@
-"""The loop guard over made-up runs, through the code that replay uses."""
+"""The loop guard over made-up runs, as `replay` plays them."""
 
+import asyncio
 import json
 import sys
-from pathlib import Path
 
 import pytest
 
 from proxy.apis.chat import CHAT
-from proxy.conversation.memory import Memory
-from proxy.guards.judge import Standing, judge
 from proxy.guards.runaway import repeats_itself
 from proxy.policy.load import parse_policy
-from proxy.replay.player import Player
-from proxy.replay.recordings import recording_of
-from proxy.server.settings import Settings
+from proxy.replay.player import Player, replayable
+from proxy.replay.recordings import Exchange, Recording, recording_of
 from tests.support.histories import messages, native, play, useful
 from tests.support.provider import Say, call
 from tests.support.proxies import NOON, user
@@ -22,9 +19,9 @@ WORDS = ["amber", "birch", "cedar", "delta", "ember", "fjord", "grove", "heron",
 
 
 def verdict(steps, policy=""):
-    settings = Settings(parse_policy(f"conversation: {{max_usd: null}}\n{policy}".encode()), {}, Path())
+    settings = replayable(parse_policy(f"conversation: {{max_usd: null}}\n{policy}".encode()))
     history = steps if isinstance(steps[0], dict) else messages(steps)
-    return Player(settings, NOON).play(recording_of({"messages": history}, 1))
+    return asyncio.run(Player(settings, NOON).play(recording_of({"messages": history}, 1)))
 
 
 @pytest.mark.parametrize("before", [0, 5, 40])
@@ -201,24 +198,39 @@ def test_long_regular_text_is_no_runaway():
     assert repeats_itself("Intro. " + "".join(map(str, range(400))) * 20)
 
 
-def work_to_judge(steps):
-    view, lines = CHAT.read({"model": "m", "messages": messages(useful(steps))}), 0
+def work_to_judge(history):
+    """Lines of Python run for the last step of a run, once the step before it has been answered."""
+    player, lines = Player(replayable(parse_policy(b"conversation: {max_usd: null}")), NOON), 0
 
     def count(frame, event, argument):
         nonlocal lines
         lines += 1
         return count
 
-    sys.settrace(count)
-    try:
-        judge(CHAT.read(view.body), Standing(Memory(), NOON, 0, is_new=True), parse_policy(b""))
-    finally:
-        sys.settrace(None)
+    def captured(turns):
+        reply = {"text": "ok", "usage": {"input": 1, "output": 1}}
+        request = {"model": "m", "messages": turns, "max_tokens": 1}
+        call = {"conversation": "c", "api": "chat", "arrived_at": NOON, "ended_at": NOON}
+        return recording_of({"capture": 1, "request": request, "reply": reply} | call, 1)
+
+    async def play():
+        await player.play(captured(history[:-2]))
+        last = captured(history)
+        (exchange,) = last.exchanges
+        raw = exchange.request.body.raw
+        sys.settrace(count)
+        try:
+            await player.play(Recording("c", iter([Exchange(CHAT.parse(raw), exchange.reply)]), payer=""))
+        finally:
+            sys.settrace(None)
+
+    asyncio.run(play())
+    assert player.captured["c"].code is None
     return lines
 
 
-def test_judging_takes_work_linear_in_the_request():
-    assert work_to_judge(2000) <= 10 * work_to_judge(200)
+def test_a_step_takes_no_more_work_for_the_history_already_seen():
+    assert work_to_judge(messages(useful(2000))) <= 1.1 * work_to_judge(messages(useful(20)))
 
 
 def test_a_frameworks_own_warning_hides_no_loop():

@@ -1,27 +1,13 @@
-"""One contract, both stores."""
+"""One contract, every store."""
 
 import pytest
-import redis
 
-from proxy.ledger.contract import (
-    LEASE_SECONDS,
-    Balance,
-    Conversation,
-    History,
-    HoldRequest,
-    Limit,
-    Lookup,
-    Mark,
-    Probe,
-    Query,
-    Settlement,
-    Tally,
-)  # fmt: skip
-from tests.support.histories import native, play
-from tests.support.provider import call
+from proxy.budget.room import Balance, HoldRequest, Limit
+from proxy.ledger.contract import LEASE_SECONDS, Counter, Lookup, Query, Records, Save, Settlement
+from proxy.runs.conversation import Conversation, Mark, Probe
 from tests.support.proxies import NOON
 
-pytestmark = pytest.mark.parametrize("store", ["sqlite", "redis"])
+pytestmark = pytest.mark.parametrize("store", ["sqlite", "redis", "memory"])
 
 
 @pytest.fixture
@@ -56,7 +42,8 @@ async def test_an_open_ended_hold_takes_all_when_alone_and_a_fiftieth_beside_oth
 
 async def test_large_amounts_stay_exact(ledger):
     await ledger.hold(hold("h", Limit("a", max_nanousd=9 * 10**15)))
-    assert (await ledger.settle(Settlement("h", 9 * 10**15 - 1)))["a"].nanousd == 9 * 10**15 - 1
+    await ledger.settle(Settlement("h", 9 * 10**15 - 1))
+    assert (await ledger.balances(["a"]))["a"].nanousd == 9 * 10**15 - 1
 
 
 async def test_a_dead_owners_holds_are_charged_and_a_live_ones_are_not(ledger, open_ledger, clock):
@@ -76,7 +63,7 @@ async def test_a_dead_owners_holds_are_charged_and_a_live_ones_are_not(ledger, o
 
 async def test_twins_marks_are_taken_newest_first_then_branch(ledger):
     for id in "ab":
-        await ledger.settle(Settlement(conversation=Conversation(id), marks=[Mark("m", NOON + 9)]))
+        await ledger.save(Save(id, Conversation(id), marks=[Mark("m", NOON + 9)]))
     found = [(await ledger.find(Lookup(Conversation("new"), [Probe("other"), Probe("m", 2)]))) for _ in range(5)]
     assert [(each.conversation.id, each.probe) for each in found] == [
         ("b", 1),
@@ -88,14 +75,12 @@ async def test_twins_marks_are_taken_newest_first_then_branch(ledger):
 
 
 async def test_what_expires_is_gone(ledger, clock):
-    await ledger.settle(
-        Settlement(conversation=Conversation("c", expires_at=NOON + 5, memory=b"\0\xff"), marks=[Mark("m", NOON + 5)])
-    )
-    assert ((await ledger.conversations(["c"]))[0].memory, await ledger.knows(["m"])) == (b"\0\xff", True)
-    assert [await ledger.count(Tally("t", 5)) for _ in range(2)] == [1, 2]
+    await ledger.save(Save("c", Conversation("c", expires_at=NOON + 5, state=b"\0\xff"), marks=[Mark("m", NOON + 5)]))
+    assert ((await ledger.conversations(["c"]))[0].state, await ledger.knows(["m"])) == (b"\0\xff", True)
+    assert [await ledger.count(Counter("t", 5)) for _ in range(2)] == [1, 2]
     clock.time += 5
     await ledger.upkeep()
-    assert (await ledger.search(Query()), await ledger.knows(["m"]), await ledger.count(Tally("t", 5))) == (
+    assert (await ledger.search(Query()), await ledger.knows(["m"]), await ledger.count(Counter("t", 5))) == (
         [],
         False,
         1,
@@ -105,11 +90,11 @@ async def test_what_expires_is_gone(ledger, clock):
 async def test_an_operators_changes_survive_a_save(ledger):
     await ledger.find(Lookup(Conversation("c")))
     assert (await ledger.halt("c"), await ledger.halt("nobody")) == (True, False)
-    await ledger.settle(Settlement(conversation=Conversation("c")))
+    await ledger.save(Save("c", Conversation("c")))
     assert (await ledger.hold(hold("h", Limit("a")))).halted
     assert await ledger.halted(["c", "d"]) == {"c"}
     await ledger.resume("c", 7)
-    await ledger.settle(Settlement(conversation=Conversation("c")))
+    await ledger.save(Save("c", Conversation("c")))
     (stored,) = await ledger.conversations(["c"])
     assert (stored.halted, stored.granted_nanousd, stored.resumes) == (False, 7, 1)
 
@@ -124,7 +109,8 @@ async def test_listing_sorts_filters_and_pages(ledger):
             burn_nanousd=n % 3 * 10 + n,
             status="step_limit" if n == 2 else "running",
         )
-        await ledger.settle(Settlement(f"h{n}", 100 - n, conversation=stored))
+        await ledger.settle(Settlement(f"h{n}", 100 - n))
+        await ledger.save(Save(stored.id, stored))
 
     async def listed(**query):
         return "".join(found.id[1] for found in await ledger.search(Query(**query)))
@@ -137,29 +123,16 @@ async def test_listing_sorts_filters_and_pages(ledger):
 
 async def test_history(ledger):
     await ledger.record(
-        History([("c", b"1", NOON + 9), ("c", b"2", NOON + 9), ("c", b"3", NOON + 9)], {("p", "n"): 2}, {})
+        Records([("c", b"1", NOON + 9), ("c", b"2", NOON + 9), ("c", b"3", NOON + 9)], {("p", "n"): 2}, {})
     )
-    await ledger.record(History([], {("p", "n"): 3}, {}))
+    await ledger.record(Records([], {("p", "n"): 3}, {}))
     assert (await ledger.calls("c", 2), await ledger.totals(["p"])) == ([b"2", b"3"], {"p": {"n": 5}})
 
 
-async def test_a_call_takes_three_trips_and_redis_keys_expire(start, provider, store, request, monkeypatch):
-    proxy, trips = await start(), []
-    ledger = proxy.runtime.books.ledger
-
-    def count(name):
-        operation = getattr(ledger, name)
-        monkeypatch.setattr(ledger, name, lambda argument: trips.append(name) or operation(argument))
-
-    for name in ("find", "hold", "settle", "knows", "count", "balances"):
-        count(name)
-    provider.brain = call("status", job="1")
-    await play(proxy, native, "result {}".format, 3)
-    assert trips == ["find", "hold", "settle"] * 3
-    await proxy.runtime.keep_books()
-    if store == "redis":
-        with redis.Redis.from_url(request.getfixturevalue("redis_server").url) as server:
-            assert {key for key in server.scan_iter() if server.ttl(key) < 0} == {
-                b"loopfuse:format",
-                b"loopfuse:sum:2026-12-25",
-            }
+async def test_a_late_count_is_saved_alone_and_survives_a_save_without_one(ledger):
+    await ledger.save(Save("c", Conversation("c", state=b"first"), b"old count"))
+    await ledger.save(Save("c", Conversation("c", state=b"second")))
+    await ledger.save(Save("c", prompt=b"late count"))
+    await ledger.save(Save("c", Conversation("c", state=b"third")))
+    found = await ledger.find(Lookup(Conversation("c")))
+    assert (found.conversation.state, found.prompt) == (b"third", b"late count")

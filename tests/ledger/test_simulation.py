@@ -9,8 +9,9 @@ from random import Random
 
 import pytest
 
-from proxy.guards.caps import budget_caps
-from proxy.ledger.contract import HoldRequest, Settlement
+from proxy.budget.accounts import budget_caps
+from proxy.budget.room import HoldRequest
+from proxy.ledger.contract import Settlement
 from proxy.policy.schema import Budget
 
 OPERATIONS = int(os.environ.get("SIMULATE", 3000))
@@ -81,10 +82,11 @@ class Simulation:
     async def settle(self, is_free=False):
         if self.holds:
             id = self.chance.choice(list(self.holds))
-            ledger, _, held = self.holds[id]
+            ledger, accounts, held = self.holds[id]
             amount = 0 if is_free else self.chance.randrange(held + 1)
             self.charge(id, amount)
-            self.check(await ledger.settle(Settlement(id, amount)))
+            await ledger.settle(Settlement(id, amount))
+            self.check(await ledger.balances(accounts))
 
     async def cancel(self):
         await self.settle(is_free=True)
@@ -92,7 +94,8 @@ class Simulation:
     async def settle_again(self):
         if self.ended:
             ledger, id = self.chance.choice(self.ended)
-            assert ledger not in self.replicas or await ledger.settle(Settlement(id, 999)) == {}
+            if ledger in self.replicas:  # the total at the end shows that this cost nothing
+                await ledger.settle(Settlement(id, 999))
 
     async def tick(self):
         self.clock.time += self.chance.uniform(0, 10)
@@ -131,7 +134,7 @@ class Simulation:
         await dead.close()
 
 
-@pytest.mark.parametrize("store", ["sqlite", "redis"])
+@pytest.mark.parametrize("store", ["sqlite", "redis", "memory"])
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_the_ledger_agrees_with_the_model(open_ledger, clock, seed):
     simulation = Simulation(seed, clock, open_ledger)

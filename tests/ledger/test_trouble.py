@@ -1,4 +1,5 @@
 import asyncio
+import re
 import sqlite3
 from contextlib import closing
 
@@ -6,16 +7,21 @@ import pytest
 import redis
 import trustme
 
-from proxy.ledger import sqlite_file
-from proxy.ledger.contract import History, HoldRequest, Limit
-from tests.support.provider import Say
+from proxy.budget.room import HoldRequest, Limit
+from proxy.ledger import sqlite_database, sqlite_format
+from proxy.ledger.contract import Records
+from proxy.ledger.redis import RedisLedger
+from proxy.ledger.sqlite import SqliteLedger
+from proxy.ledger.sqlite_file import SqliteFile
+from tests.support.histories import native, play
+from tests.support.provider import Say, call
 from tests.support.proxies import loopfuse, until
 from tests.support.redis_server import RedisServer, free_port
 
 
 @pytest.fixture
 def lock(tmp_path, monkeypatch):
-    monkeypatch.setattr(sqlite_file, "LOCK_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(sqlite_database, "LOCK_PATIENCE_SECONDS", 0.05)
     with closing(sqlite3.connect(tmp_path / "ledger.db", isolation_level=None)) as other:
         yield other
 
@@ -32,7 +38,7 @@ async def test_a_locked_ledger_refuses_new_calls_and_settles_open_ones_later(sta
     provider.go.set()
     assert (await in_flight).status == 200
     lock.execute("ROLLBACK")
-    await proxy.runtime.keep_books()
+    await proxy.runtime.upkeep()
     assert (await proxy.spent(), len(provider.seen)) == (provider.bill, 1)
     assert (await proxy.chat()).status == 200
 
@@ -42,24 +48,24 @@ async def test_failing_open_charges_when_the_ledger_returns(start, provider, loc
     lock.execute("BEGIN IMMEDIATE")
     assert (await proxy.chat()).actions == ["unrecorded"]
     lock.execute("ROLLBACK")
-    await proxy.runtime.keep_books()
+    await proxy.runtime.upkeep()
     assert await proxy.metric("budget_spent_usd") == provider.bill / 1e9 > 0
 
 
-async def test_a_full_disk_refuses_calls_and_loses_nothing(start, provider):
-    proxy = await start("loops: {enabled: false}")
-    database = proxy.runtime.books.ledger._file.db
+async def test_a_full_disk_refuses_calls_and_loses_nothing(start, provider, tmp_path, clock):
+    file = SqliteFile(tmp_path / "ledger.db")
+    proxy, database = await start("loops: {enabled: false}", ledger=SqliteLedger(file, clock)), file.db
     database.execute("PRAGMA max_page_count = 20")
     statuses = [(await proxy.chat(f"Task {number}")).status for number in range(200)]
     assert set(statuses) == {200, 503}
     database.execute("PRAGMA max_page_count = 100000")
-    await proxy.runtime.keep_books()
+    await proxy.runtime.upkeep()
     assert await proxy.spent() == provider.bill
 
 
 def newer(path):
     with closing(sqlite3.connect(path)) as database:
-        database.executescript(f"PRAGMA application_id = {sqlite_file.APPLICATION_ID}; PRAGMA user_version = 99")
+        database.executescript(f"PRAGMA application_id = {sqlite_format.APPLICATION_ID}; PRAGMA user_version = 99")
 
 
 def foreign(path):
@@ -85,7 +91,7 @@ async def test_an_unusable_file_is_named_and_left_alone(tmp_path, provider, make
 async def test_redis_settings_are_warned_of_and_a_newer_format_is_refused(serve, redis_server, tmp_path, provider):
     assert "set appendfsync always" in (await serve("", "--ledger", redis_server.url)).banner
     with redis.Redis.from_url(redis_server.url) as server:
-        server.set("loopfuse:format", 2)
+        server.set("loopfuse:format", 99)
     status, _, err = await loopfuse(
         tmp_path, "serve", "--ledger", redis_server.url, "--upstream", provider.url, "--port", 0
     )
@@ -146,11 +152,40 @@ async def test_one_faulty_write_fails_no_other(open_ledger):
     await ledger.close()
 
 
-async def test_expiry_keeps_up_with_heavy_traffic(open_ledger, clock):
+async def test_expiry_keeps_up_with_heavy_traffic(open_ledger, clock, tmp_path):
     ledger = await open_ledger()
     for _ in range(60):
-        await ledger.record(History([("c", b"", clock.now() + 5)] * 1000, {}, {}))
+        await ledger.record(Records([("c", b"", clock.now() + 5)] * 1000, {}, {}))
         await ledger.upkeep()
         clock.time += 1
-    assert (await ledger._file.read("SELECT count(*) FROM calls"))[0][0] < 10_000
     await ledger.close()
+    with closing(sqlite3.connect(tmp_path / "ledger.db")) as database:
+        assert database.execute("SELECT count(*) FROM calls").fetchone()[0] < 10_000
+
+
+@pytest.mark.parametrize("store", ["redis"])
+async def test_a_call_takes_three_trips_to_redis_whose_keys_expire(start, provider, redis_server, clock, cleanup):
+    trips = []
+
+    async def pipe(reader, writer, sent):
+        while data := await reader.read(2**20):
+            sent += [names] if (names := re.findall(rb"\n(find|hold|settle|save|knows|count|balances)\r", data)) else []
+            writer.write(data)
+        writer.close()
+
+    async def relay(reader, writer):
+        server_reader, server_writer = await asyncio.open_connection("127.0.0.1", redis_server.port)
+        await asyncio.gather(pipe(reader, server_writer, trips), pipe(server_reader, writer, []))
+
+    listener = await asyncio.start_server(relay, "127.0.0.1", 0)
+    cleanup.callback(listener.close)
+    ledger = RedisLedger(f"redis://127.0.0.1:{listener.sockets[0].getsockname()[1]}", clock)
+    await ledger.open()
+    proxy, provider.brain = await start(ledger=ledger), call("status", job="1")
+    trips.clear()
+    await play(proxy, native, "result {}".format, 3)
+    assert trips == [[b"find"], [b"hold"], [b"settle", b"save"]] * 3
+    await proxy.runtime.upkeep()
+    with redis.Redis.from_url(redis_server.url) as server:
+        lasting = {key for key in server.scan_iter() if server.ttl(key) < 0}
+    assert lasting == {b"loopfuse:format", b"loopfuse:sum:2026-12-25"}

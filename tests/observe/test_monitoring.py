@@ -8,7 +8,7 @@ import httpx
 import yaml
 
 from proxy.demo.scenes import stage
-from proxy.server.settings import Source
+from proxy.policy.settings import Source
 from tests.support.proxies import until
 from tests.support.redis_server import free_port, needs
 

@@ -7,12 +7,12 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from proxy.policy.catalog import find_listing
 from proxy.policy.document import PolicyError
 from proxy.policy.json_schema import json_schema
 from proxy.policy.load import PRESETS, load_policy, parse_policy, preset_names
 from proxy.policy.schema import Policy
-from proxy.pricing.catalog import find_listing
-from proxy.server.settings import Settings, Source
+from proxy.policy.settings import Settings, Source
 from tests.support.properties import check_policy_parser
 
 
@@ -138,11 +138,11 @@ def test_an_agent_overrides_only_what_it_states():
 
 
 def test_built_in_upstreams_and_the_flag_that_replaces_them():
-    built_in, replaced = Source().load().targets, Source(upstream="http://127.0.0.1:1/v1").load().targets
+    built_in, replaced = Source().load().models, Source(upstream="http://127.0.0.1:1/v1").load().models
     assert [built_in.default(api).name for api in ("chat", "responses", "messages")] == [
         "openai",
         "openai",
         "anthropic",
     ]
-    assert {endpoint.base_url for endpoint in replaced.endpoints.values()} == {"http://127.0.0.1:1/v1"}
+    assert {endpoint.base_url for endpoint in replaced.upstreams.values()} == {"http://127.0.0.1:1/v1"}
     assert replaced.default("messages") is replaced.default("chat")

@@ -82,7 +82,7 @@ async def test_an_abandoned_plain_call_is_read_to_its_end(start, provider):
     waiting = asyncio.create_task(proxy.chat())
     await until(lambda: provider.open)
     waiting.cancel()
-    await until(lambda: any(call.watch.reason for call in proxy.runtime.calls.values()))
+    await until(lambda: any(watch.has_left for watch in proxy.runtime.calls.values()))
     provider.go.set()
     await proxy.idle()
     assert await proxy.spent() == provider.bill
@@ -177,7 +177,7 @@ async def test_a_crowded_call_waits_and_keeps_its_own_limit(start, provider):
     proxy = await start("conversation: {max_usd: 0.05}")
     provider.go.clear()
     calls = asyncio.gather(*(proxy.chat(id="one", max_tokens=1000) for _ in range(5)))
-    await until(lambda: proxy.runtime.books.waiting == 4)
+    await until(lambda: proxy.runtime.holds.waiting == 4)
     provider.go.set()
     assert sorted(answer.actions[0] for answer in await calls) == ["", *["waited"] * 4]
     assert [seen.limit for seen in provider.seen] == [1000] * 5

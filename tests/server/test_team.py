@@ -76,7 +76,7 @@ async def test_an_agents_concurrency(start, provider):
     proxy = await start(team(provider, {"max_concurrent": 2}), KEYS)
     provider.go.clear()
     calls = asyncio.gather(*(proxy.chat(key="lf-CANARY-a") for _ in range(6)))
-    await until(lambda: proxy.runtime.books.waiting == 4 and provider.open == 2)
+    await until(lambda: proxy.runtime.holds.waiting == 4 and provider.open == 2)
     provider.go.set()
     assert {answer.status for answer in await calls} == {200}
 
@@ -239,7 +239,8 @@ async def test_alerts_are_sent_once_across_replicas_retried_and_inert(start, pro
     provider.brain = Say(tokens=300)
     for step in range(14):
         await replicas[step % 2].chat(f"Step {step}", id="one", model="<!channel> & <http://x|y>")
-    await until(lambda: not any(replica.runtime.alerts._pending for replica in replicas))
+    for replica in replicas:
+        await replica.runtime.observer.alerts.close()  # which waits for those still being sent
     texts = sorted(seen.body["text"] for seen in hook.seen[1:])
     assert ["70%" in texts[0], "90%" in texts[1], "budget_exceeded" in texts[2], len(texts)] == [True, True, True, 3]
     assert "&lt;!channel&gt; &amp;" in texts[2]
@@ -316,6 +317,6 @@ async def test_canaries_reach_no_log_metric_alert_or_ledger_and_our_key_no_reply
 async def test_capture_keeps_text_but_never_keys(start, provider, tmp_path):
     proxy = await start(team(provider, capture="calls.jsonl"), KEYS)
     await proxy.chat("My keys are sk-CANARY-provider and lf-CANARY-a.", key="lf-CANARY-a")
-    proxy.runtime.capture.flush(wait=True)
+    proxy.runtime.observer.capture.flush(wait=True)
     assert "My keys are [redacted] and [redacted]." in (tmp_path / "calls.jsonl").read_text()
     assert (tmp_path / "calls.jsonl").stat().st_mode & 0o077 == 0

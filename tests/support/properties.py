@@ -5,27 +5,34 @@ from itertools import pairwise
 from pathlib import Path
 
 from proxy.apis.api import Sending
-from proxy.apis.body import decode, encode, parse_reply, parse_request
 from proxy.apis.chat import CHAT
 from proxy.apis.messages import MESSAGES
 from proxy.apis.responses import RESPONSES
 from proxy.apis.single_shot import COMPLETIONS, EMBEDDINGS
 from proxy.apis.sse import EventSplitter, event_data
-from proxy.apis.view import Reply
-from proxy.conversation.memory import Memory, pack, unpack
-from proxy.conversation.recognise import Trail
-from proxy.guards import answer, context, judge, tools
-from proxy.guards.bounds import Prompt
+from proxy.budget.estimate import measure
+from proxy.core.chat import Reply
+from proxy.core.dialects import DIALECTS
+from proxy.core.errors import Refusal
+from proxy.core.json import decode, parse_reply
+from proxy.engine import remember
+from proxy.engine.outcome import Outcome
+from proxy.guards import context, judge, last_answer, tools
+from proxy.guards.notes import with_notes
+from proxy.guards.verdict import Room, Run
+from proxy.policy.caller import Caller
 from proxy.policy.document import PolicyError
 from proxy.policy.load import parse_policy
-from proxy.refusal import Refusal
-from proxy.server.settings import Settings
+from proxy.policy.settings import Settings
+from proxy.runs.conversation import Conversation
+from proxy.runs.recognise import Recogniser
+from proxy.runs.state import PromptState, State, unpack
 from proxy.upstream import failures
-from proxy.upstream.dialects import DIALECTS
 
-RULES = parse_policy(b"{tools: {empty_results: mark, max_result_chars: 200}, loops: {temperature: 1}}")
-VIEWS = [
-    api.read({"model": "m", "messages": [{"role": "user"}], "max_tokens": 1}) for api in (CHAT, RESPONSES, MESSAGES)
+POLICY = b"{upstreams: {a: {base_url: 'http://127.0.0.1:1'}}, tools: {empty_results: mark, max_result_chars: 200}}"
+SETTINGS = Settings(parse_policy(POLICY), {}, Path())
+REQUESTS = [
+    api.request({"model": "m", "messages": [{"role": "user"}], "max_tokens": 1}) for api in (CHAT, RESPONSES, MESSAGES)
 ]
 
 
@@ -40,30 +47,31 @@ def check_request_parser(raw):
     """A request is refused, or survives every guard and edit as valid JSON."""
     for api in (CHAT, RESPONSES, MESSAGES, COMPLETIONS, EMBEDDINGS):
         try:
-            view = api.read(parse_request(raw), raw)
+            request = api.parse(raw)
+            request.history.values()
         except Refusal as refusal:
             assert 400 <= refusal.status < 500
             continue
-        Prompt(view)
+        measure(request, SETTINGS.models.chain(request.model, api.name)[0], PromptState())
         for dialect in ("generic", "mistral", "gemini", "deepseek"):
             sending = Sending("other", DIALECTS[dialect], 7, "max_tokens", True, foreign=True)
-            assert decode(api.wire_bytes(view, sending))["model"] == "other"
+            assert decode(api.wire_bytes(request, sending))["model"] == "other"
         if api.takes_batches:
             continue
-        trail, memory = Trail(view, "scope"), Memory()
-        trail.probes()
+        recogniser, state = Recogniser(request, "scope"), State()
+        recogniser.probes()
         for is_new in (True, False):
-            standing = judge.Standing(memory, 1, 0, is_new)
-            verdict = judge.judge(view, standing, RULES)
-            assert b"NOTE" in encode(judge.with_notes(judge.edited(view, verdict, RULES), ["NOTE"]).body)
-            reply = Reply(view.turns[-1].text, view.turns[-1].calls) if view.turns else Reply()
-            judge.remember(reply, standing, RULES, 2, history_is_hidden=True)
-            trail.marks(reply, echoes_ids=False)
-            tools.call_fault(view, reply)
-        assert unpack(pack(memory)) == memory
-        answer.in_agents_format(api.for_last_answer(view), "text")
+            caller = Caller(SETTINGS, SETTINGS.default, "")
+            run = Run(caller, request, recogniser, "", 1, 1, Conversation("c"), state, PromptState(), [], {}, is_new)
+            verdict = judge(run)
+            assert b"NOTE" in with_notes(api.with_temperature(verdict.request, 1), ["NOTE"]).body.raw
+            reply = Reply(request.turns[-1].text, request.turns[-1].calls) if request.turns else Reply()
+            tools.review(run, verdict, reply)
+            saved = remember.call(run, verdict, Outcome(reply=reply), 2, has_left=False).conversation.state
+            state = unpack(saved)[0]
+        last_answer.in_agents_format(api.for_last_answer(request), "text")
         with suppress(Refusal):
-            context.trim(view, context.Room(len(raw) // 5 + 1, None, 1, ""))
+            context.trim(request, Room(len(raw) // 5 + 1, None, 1, ""))
 
 
 def check_stream_parser(stream, cuts):
@@ -73,12 +81,12 @@ def check_stream_parser(stream, cuts):
     events = [event for start, end in pairwise(edges) for event in split.feed(stream[start:end])]
     assert events == whole.feed(stream)
     assert b"".join(events) + split.rest() == stream
-    for view in VIEWS:
-        reader = view.api.stream_reader(view, Sending("m", DIALECTS["openrouter"], None, "", True))
+    for request in REQUESTS:
+        reader = request.api.stream_reader(request, Sending("m", DIALECTS["openrouter"], None, "", True))
         for data in filter(None, map(event_data, events)):
             reader.read(data)
             failures.from_response(429, data, {}, 0)
             if type(body := parse_reply(data)) is dict:
-                failures.from_error_in_reply(view.api.read_reply(body, DIALECTS["openrouter"]).error or body, 0)
+                failures.from_error_in_reply(request.api.read_reply(body, DIALECTS["openrouter"]).error or body, 0)
         usage = reader.reply().usage
         assert usage is None or min(usage.input, usage.output) >= 0

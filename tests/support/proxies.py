@@ -12,7 +12,7 @@ import aiohttp
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from proxy.clock import Clock
+from proxy.core.clock import Clock
 
 TOKEN = "admin-token-for-tests"
 NOON = 1_798_200_000  # 2026-12-25 12:00 UTC

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from proxy.upstream.dialects import DIALECTS, dialect_of_host
+from proxy.core.dialects import DIALECTS, dialect_of_host
 from proxy.upstream.failures import Kind, from_error_in_reply, from_response
 from tests.support.dialects import STAND_INS
 from tests.support.histories import native

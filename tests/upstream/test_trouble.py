@@ -174,7 +174,7 @@ async def test_the_queue_is_fair_bounded_and_given_up_by_those_who_leave(start, 
     for name in ("first", *["greedy"] * 4, "leaver", "modest"):
         calls.append(asyncio.create_task(proxy.chat(name, id=name, max_tokens=9, stream=True)))
         await until(lambda: len(proxy.runtime.calls) == len(calls) and provider.open)
-    gate = proxy.runtime.health.upstream(proxy.runtime.settings.targets.default("chat")).gate
+    gate = proxy.runtime.health.upstream(proxy.runtime.settings.models.default("chat")).gate
     await until(lambda: gate.waiting == 6)
     assert (await proxy.chat(max_tokens=9)).code == "busy"
     calls.pop(5).cancel()

@@ -1,0 +1,49 @@
+"""A request as guards see it, whichever API carried it."""
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Raw, Struct
+
+from proxy.apis.history import History
+from proxy.core.chat import Turn
+from proxy.core.json import Json
+
+if TYPE_CHECKING:
+    from proxy.apis.api import Api
+
+
+class Body(Struct, frozen=True):
+    raw: bytes
+    parts: dict[str, Raw]  # every field's bytes
+    fields: Json  # every field but the history, decoded
+
+
+class Request(Struct, frozen=True):
+    api: "Api"
+    body: Body
+    history: History
+    model: str
+    stream: bool = False
+    tools: dict[str, Any] = {}  # name to JSON Schema, or None without one
+    builtin_tools: bool = False  # the provider's own, whose names we can't list
+    limit: int | None = None  # the caller's output limit
+    least_limit: int = 1
+    choices: int = 1
+    structured: bool = False  # the caller will parse the reply as a given type
+    tool_required: bool = False
+    tier: str = ""
+    speaks: bool = False  # the reply may be audio
+    session: str = ""  # an id for the conversation in the body
+    references: tuple[str, ...] = ()  # ids of history that the provider holds, newest last
+    stored_prompt: str = ""
+    stored_conversation: bool = False
+    unmetered: str = ""  # why its cost can't be known, if so
+
+    @property
+    def turns(self) -> list[Turn]:
+        """All of them, which takes decoding the whole history."""
+        return self.history.turns
+
+    @property
+    def images(self) -> int:
+        return sum(each.kind == "image" for each in self.history.media())

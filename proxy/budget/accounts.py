@@ -1,0 +1,116 @@
+"""The caps that apply to one call, and the ledger accounts behind them."""
+
+import calendar
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+
+from msgspec import Struct
+
+from proxy.budget.room import UNSPENT, Balance, Limit
+from proxy.core.clock import NEVER
+from proxy.core.money import nanousd
+from proxy.policy.schema import Budget, ConversationLimits
+from proxy.runs.conversation import Conversation
+
+BUDGET_PREFIX = "b/"
+_KEPT_AFTER_WINDOW = 86400
+
+
+class Cap(Struct, frozen=True, gc=False):
+    limit: Limit
+    key: str  # the policy key of its dollar limit
+    budget: str = ""  # its name, unless it is the conversation's
+
+    @property
+    def identity(self) -> str:
+        """Changes when the cap is changed or its window ends."""
+        return f"{self.limit.account} {self.limit.max_nanousd} {self.limit.max_tokens}"
+
+    def dollar_share(self, balance: Balance) -> float:
+        cap = self.limit.max_nanousd
+        return balance.nanousd / cap if cap else 0
+
+    def share(self, balance: Balance) -> float:
+        cap = self.limit.max_tokens
+        return max(self.dollar_share(balance), balance.tokens / cap if cap else 0)
+
+
+def day_name(now: float) -> str:
+    return _numbered_day(int(now // 86400))
+
+
+@lru_cache(maxsize=2)
+def _numbered_day(day: int) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(day * 86400))
+
+
+def window_of(window: str, now: float) -> tuple[str, float]:
+    """(its name, when it ends)"""
+    if window == "total":
+        return "total", NEVER
+    if window == "month":
+        year, month = time.gmtime(now)[:2]
+        return f"{year}-{month:02d}", calendar.timegm((year + month // 12, month % 12 + 1, 1, 0, 0, 0))
+    seconds = 3600 if window == "hour" else 86400
+    return f"{window[0]}{int(now // seconds)}", (now // seconds + 1) * seconds
+
+
+def budget_prefix(budget: Budget, owner: str, now: float) -> str:
+    return f"{BUDGET_PREFIX}{owner}/{budget.name}/{window_of(budget.window, now)[0]}/{budget.scope}/"
+
+
+def budget_caps(budgets: Iterable[tuple[str, Budget]], key: str, agent: str, now: float) -> list[Cap]:
+    """`budgets` come with the agent that owns them, or "" for the top level."""
+    caps = []
+    for owner, budget in budgets:
+        account = budget_prefix(budget, owner, now) + {"key": key, "agent": agent, "all": ""}[budget.scope]
+        expires_at = min(NEVER, window_of(budget.window, now)[1] + _KEPT_AFTER_WINDOW)
+        limit = Limit(account, expires_at, None if budget.max_usd is None else nanousd(budget.max_usd))
+        caps.append(Cap(limit, budget.policy_key(owner), budget.name))
+    return caps
+
+
+def day_suffix(limits: ConversationLimits, now: float) -> str:
+    return f"/{window_of('day', now)[0]}" if limits.window == "day" else ""
+
+
+def conversation_caps(
+    conversation: Conversation, limits: ConversationLimits, callers_cap: int | None, now: float
+) -> list[Cap]:
+    """The first is always the conversation's own account, which counts its steps."""
+    key = "conversation.max_usd"
+    cap = None if limits.max_usd is None else nanousd(limits.max_usd) + conversation.granted_nanousd
+    if callers_cap is not None and (cap is None or callers_cap + conversation.granted_nanousd < cap):
+        key, cap = "x-loopfuse-max-usd", callers_cap + conversation.granted_nanousd
+    if limits.window == "total":
+        return [Cap(Limit(conversation.id, conversation.expires_at, cap, limits.max_total_tokens), key)]
+    ends = window_of("day", now)[1] + _KEPT_AFTER_WINDOW
+    return [
+        Cap(Limit(conversation.id, conversation.expires_at), key),
+        Cap(Limit(conversation.id + day_suffix(limits, now), ends, cap, limits.max_total_tokens), key),
+    ]
+
+
+def tightest(caps: Sequence[Cap], balances: Mapping[str, Balance]) -> tuple[int, Cap] | None:
+    """The fewest nanodollars left in any cap."""
+    least = None
+    for cap in caps:
+        if cap.limit.max_nanousd is not None:
+            left = max(0, cap.limit.max_nanousd - balances.get(cap.limit.account, UNSPENT).nanousd)
+            if least is None or left < least[0]:
+                least = left, cap
+    return least
+
+
+def passed_warning(share: float, limits: ConversationLimits) -> float:
+    """The highest share in `warn_at` that has been reached, or 0."""
+    return max([level for level in limits.warn_at if share >= level] or [0])
+
+
+def warnings(
+    caps: Sequence[Cap], balances: Mapping[str, Balance], limits: ConversationLimits
+) -> list[tuple[Cap, float]]:
+    """The caps that have reached a share in `warn_at`, with the highest such share."""
+    levels = [(cap, passed_warning(cap.share(balances.get(cap.limit.account, UNSPENT)), limits)) for cap in caps]
+    return [(cap, level) for cap, level in levels if level]

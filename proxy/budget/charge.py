@@ -1,0 +1,41 @@
+"""What an attempt cost."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from proxy.budget.plan import Quote
+from proxy.core.chat import Reply, Usage
+from proxy.policy.models import Deployment
+
+# What to assume of an attempt that reported no usage.
+Billing = Literal["nothing", "estimate", "hold"]
+UNSEEN_TOKENS_A_SECOND = 300  # what a model may have thought, unseen, in a reply that was cut
+
+
+class Charge(Struct, frozen=True, gc=False):
+    usage: Usage = Usage()
+    nanousd: int = 0
+    estimated: bool = False
+
+
+def price_of(usage: Usage, deployment: Deployment, at: float) -> int:
+    if usage.reported_nanousd is not None:
+        return usage.reported_nanousd
+    return deployment.price(at, usage.tier).rates(usage.input).cost_nanousd(usage)
+
+
+def worst_case(quote: Quote, output_tokens: int) -> Charge:
+    usage = Usage(quote.prompt.bound, output_tokens * quote.choices)
+    return Charge(usage, quote.input_nanousd + output_tokens * quote.nanousd_per_token, estimated=True)
+
+
+def charge_for(reply: Reply, billing: Billing | None, quote: Quote, limit: int, at: float, seconds: float) -> Charge:
+    """`billing` of None trusts the reply's usage, if it has any. `limit` is the output that was held."""
+    if billing == "nothing":
+        return Charge()
+    if billing is None and reply.usage:
+        return Charge(reply.usage, price_of(reply.usage, quote.deployment, at))
+    seen = max(reply.output_bytes // 3, reply.pieces, reply.usage.output if reply.usage else 0)
+    output = max(-(-seen // quote.choices), int(seconds * UNSEEN_TOKENS_A_SECOND) + 1)
+    return worst_case(quote, limit if billing == "hold" else min(output, limit))

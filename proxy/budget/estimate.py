@@ -1,0 +1,144 @@
+"""The most that a request's input can be: what the provider has counted, and one token for each new byte."""
+
+import re
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any
+from zlib import crc32
+
+from blake3 import blake3
+from msgspec import Struct
+from msgspec.structs import replace
+
+from proxy.apis.request import Request
+from proxy.core.chat import Attachment, Reply
+from proxy.core.json import encode
+from proxy.policy.models import Deployment
+from proxy.runs.state import Counted, PromptState
+
+# What providers add around a prompt. A turn's own JSON punctuation already pays for its role markers.
+TEMPLATE_TOKENS = 64
+TOOL_TEMPLATE_TOKENS = 600
+BUILTIN_TOOL_TOKENS = 1500
+UNKNOWN_WINDOW = 1_000_000
+# Allowances for media, whose tokens the body's size doesn't show.
+MOST_IMAGE_TOKENS = 16_384
+AUDIO_BYTES_PER_TOKEN = 32  # of base64: 8 kbit/s audio then counts as 41 tokens a second
+
+_OPEN_END = 64  # bytes of closing brackets, after which the next step may extend the last item
+_MOST_OPEN_ITEMS = 32
+_RECENT_REFERENCES = 16
+# Clients move these marks forward at every step; the text under them is unchanged.
+_CACHE_MARK = re.compile(rb',"(?:cache_control|prompt_cache_breakpoint)":(?:\{[^{}]{0,80}\}|true)')
+
+
+class Prompt(Struct, frozen=True):
+    """A request as one deployment will get it, and the size of its input."""
+
+    request: Request
+    bound: int
+    likely_tokens: int  # a fair guess, where the bound may be four times too high
+    counted: Counted  # to remember, once the provider has given its tokens
+
+
+def prompt_bytes(request: Request) -> bytes:
+    """Everything that becomes input."""
+    fields = [request.body.fields.get(name) for name in request.api.prompt_fields]
+    return _CACHE_MARK.sub(b"", encode([*fields, request.history.values()]))
+
+
+def measure(request: Request, deployment: Deployment, known: PromptState) -> Prompt:
+    """Decodes only the items that the provider has not counted, and the last that it has."""
+    history, fields, counted = request.history, request.body.fields, known.counted
+    closed, start = blake3(), 0
+    if counted is None or counted.deployment != deployment.key or request.references:
+        counted = None
+    elif counted.closed_items:
+        closed.update(b"".join(history.items[: counted.closed_items]))
+        if closed.digest(16) == counted.closed_digest and counted.closed_items < len(history.items):
+            start = counted.closed_items
+        else:
+            closed, counted = blake3(), None
+    marked = list(map(encode, history.values(start)))
+    items = [_CACHE_MARK.sub(b"", item) for item in marked]
+    text = prompt_bytes(request) if counted and counted.field_digests is None else b",".join(items)
+    media = history.media(start)
+    size, media_tokens, documents = len(text), _media_tokens(media), _documents(media)
+    if counted and _digest(text[: counted.open_length]) == counted.open_digest:
+        size, media_tokens = size - counted.open_length, media_tokens - counted.open_media_tokens
+        documents -= counted.open_documents
+    elif counted and not start:
+        return measure(request, deployment, replace(known, counted=None))
+
+    names, parts = request.api.prompt_fields, request.body.parts
+    digests = tuple([_digest(parts[name]) if name in parts else b"" for name in names])
+    before = (counted.field_digests or digests) if counted else [b""] * len(names)
+    changed = [encode(fields.get(name)) for name, old, new in zip(names, before, digests, strict=False) if old != new]
+    size += sum(map(len, changed))
+    tokens = (counted.tokens if counted else 0) + max(0, size + media_tokens) + TEMPLATE_TOKENS
+    if changed:
+        tokens += _tool_template_tokens(request)
+    unseen = documents > 0 or bool(request.stored_prompt and changed)
+    if request.references:
+        unseen, tokens = unseen or not _knows_references(request, known), tokens + known.peak_tokens
+    if not request.api.takes_batches:
+        tokens = (deployment.window or UNKNOWN_WINDOW) if unseen else min(tokens, deployment.window or tokens)
+
+    # The last item stays open, and so does any recent one with a cache mark, as the mark will move.
+    recent = range(max(0, len(items) - _MOST_OPEN_ITEMS), len(items))
+    closing = next((at for at in recent if items[at] != marked[at]), max(0, len(items) - 1))
+    closed.update(b"".join(history.items[start : start + closing]))
+    open_text, open_media = b",".join(items[closing:])[:-_OPEN_END], media and history.media(start + closing)
+    hints = b"".join([*marked, *changed, *[encode([key, fields[key]]) for key in fields if "cache" in key]])
+    long_cache = (b'"1h"' in hints or b'"12h"' in hints) and b"cache" in hints
+    next_counted = Counted(
+        deployment.key, len(open_text), _digest(open_text), 0, _media_tokens(open_media), _documents(open_media),
+        start + closing, closed.digest(16), digests,
+        audio=request.speaks or bool(counted and counted.audio) or any(each.kind == "audio" for each in media),
+        long_cache=long_cache or bool(counted and counted.long_cache),
+    )  # fmt: skip
+    likely = (counted.tokens if counted else 0) + max(0, size - sum([len(each.data) for each in media])) // 4
+    return Prompt(request, tokens, likely, next_counted)
+
+
+def _digest(data: Any) -> bytes:
+    return sha256(data).digest()[:16]
+
+
+def _media_tokens(media: Sequence[Attachment]) -> int:
+    """Their allowances, less their base64, which says little about tokens."""
+    tokens = 0
+    for each in media:
+        allowance = {"image": MOST_IMAGE_TOKENS, "audio": len(each.data) // AUDIO_BYTES_PER_TOKEN, "document": 0}
+        tokens += allowance[each.kind] - len(each.data)
+    return tokens
+
+
+def _documents(media: Sequence[Attachment]) -> int:
+    """Any of them may fill the window."""
+    return sum([each.kind == "document" for each in media])
+
+
+def _tool_template_tokens(request: Request) -> int:
+    builtin = sum(schema is None for schema in request.tools.values()) if request.builtin_tools else 0
+    return TOOL_TEMPLATE_TOKENS * bool(request.tools) + BUILTIN_TOOL_TOKENS * builtin
+
+
+def _knows_references(request: Request, known: PromptState) -> bool:
+    return len(request.references) <= known.reference_count + _RECENT_REFERENCES and all(
+        crc32(reference.encode()) in known.references for reference in request.references[-_RECENT_REFERENCES:]
+    )
+
+
+def after_reply(known: PromptState, prompt: Prompt, reply: Reply, *, will_recur: bool) -> PromptState:
+    """`will_recur`: the next request should start with this one, which it won't if we added a note."""
+    references, usage = prompt.request.references, reply.usage
+    if usage is None or not usage.input:
+        return known
+    if will_recur and not references:
+        known = replace(known, counted=replace(prompt.counted, tokens=usage.input))
+    if not reply.references:
+        return known
+    seen = [crc32(id.encode()) for id in (*references[-_RECENT_REFERENCES:], *reply.references)]
+    kept = (*(old for old in known.references if old not in seen), *seen)[-4 * _RECENT_REFERENCES :]
+    return PromptState(known.counted, max(known.peak_tokens, usage.input + usage.output), kept, len(references))

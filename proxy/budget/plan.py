@@ -1,0 +1,146 @@
+"""Which model answers, and with what output limit, given what has been spent. Other calls' holds don't count here."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import Struct
+
+from proxy.budget.accounts import Cap
+from proxy.budget.estimate import Prompt
+from proxy.budget.room import LEAST_BESIDE_OTHERS, UNSPENT, Balance
+from proxy.core.errors import Refusal, Stop, Stopped
+from proxy.policy.models import Deployment
+from proxy.policy.schema import ConversationLimits
+
+LEAST_USEFUL_TOKENS = 256
+_TYPICAL_OUTPUT = 1000  # for telling which of two models is cheaper
+
+
+class Quote(Struct, frozen=True):
+    """The worst case of one request on one model."""
+
+    deployment: Deployment
+    prompt: Prompt
+    input_nanousd: int
+    nanousd_per_token: int  # all choices counted
+    choices: int
+    wanted: int | None  # the caller's output limit, or the policy's
+    ceiling: int
+    least: int  # below this it is not worth making the call
+
+    def is_cheaper_than(self, other: "Quote") -> bool:
+        output = min(self.wanted or _TYPICAL_OUTPUT, _TYPICAL_OUTPUT)
+        return (
+            self.input_nanousd + output * self.nanousd_per_token
+            < other.input_nanousd + output * other.nanousd_per_token
+        )
+
+
+class Plan(Struct, frozen=True):
+    """The model for one attempt, and its output limit."""
+
+    quote: Quote
+    least: int  # the ledger holds what it can between these two
+    most: int
+    bound_by: str = ""  # the policy key that lowered the limit or changed the model
+    downgraded_for: str = ""  # as Stop.cap
+
+
+def quote(prompt: Prompt, deployment: Deployment, per_call: int | None, now: float, tier: str, least: int) -> Quote:
+    request, input_tokens = prompt.request, prompt.bound
+    kinds = {"audio": prompt.counted.audio, "long_cache": prompt.counted.long_cache}
+    fixed, each = deployment.price(now).dearest(input_tokens, **kinds)
+    for other in {tier, request.tier} - {"", "auto", "default"}:
+        dearer = deployment.price(now, other).dearest(input_tokens, **kinds)
+        fixed, each = max(fixed, dearer[0]), max(each, dearer[1])
+    ceiling = request.api.ceiling(deployment.upstream.dialect) or deployment.ceiling
+    floor = max(request.least_limit, deployment.upstream.dialect.least_limit)
+    wanted = request.limit
+    if per_call is not None and (ceiling if wanted is None else wanted) > per_call:
+        wanted = max(per_call, floor)
+    least = min(max(least, floor), ceiling if wanted is None else wanted)
+    return Quote(deployment, prompt, fixed, each * request.choices, request.choices, wanted, ceiling, least)
+
+
+def _affordable(quote: Quote, caps: Sequence[Cap], balances: Mapping[str, Balance]) -> tuple[int, Cap | None, str]:
+    """(output tokens, or -1 if not even the input fits; the cap that allows fewest; its policy key)"""
+    best: tuple[int, Cap | None, str] = (quote.ceiling if quote.wanted is None else quote.wanted), None, ""
+    for cap in caps:
+        limit, spent = cap.limit, balances.get(cap.limit.account, UNSPENT)
+        for size, used, fixed, each, key in (
+            (limit.max_nanousd, spent.nanousd, quote.input_nanousd, quote.nanousd_per_token, cap.key),
+            (limit.max_tokens, spent.tokens, quote.prompt.bound, quote.choices, "conversation.max_total_tokens"),
+        ):
+            if size is not None and (fixed or each):
+                left = size - used - fixed
+                tokens = -1 if left < 0 else left // each if each else best[0]
+                if tokens < best[0]:
+                    best = tokens, cap, key
+    return best
+
+
+def _plan(quote: Quote, tokens: int, key: str, downgraded_for: str = "") -> Plan:
+    least = tokens if quote.wanted is not None else min(tokens, max(LEAST_BESIDE_OTHERS, quote.least))
+    return Plan(quote, least, tokens, key, downgraded_for)
+
+
+def _running_low(
+    caps: Sequence[Cap], balances: Mapping[str, Balance], at: float | None, downgraded_for: str
+) -> Cap | None:
+    for cap in caps:
+        if at is not None and cap.dollar_share(balances.get(cap.limit.account, UNSPENT)) >= at:
+            return cap
+        if downgraded_for and downgraded_for == cap.identity:
+            return cap
+    return None
+
+
+def plan_call(
+    deployments: Sequence[Deployment],
+    quote_for: Callable[[Deployment], Quote],
+    caps: Sequence[Cap],
+    balances: Mapping[str, Balance],
+    limits: ConversationLimits,
+    downgraded_for: str,
+) -> Plan:
+    first = quote_for(deployments[0])
+    tokens, cap, key = _affordable(first, caps, balances)
+    fits = tokens >= (first.least if first.wanted is None else first.wanted)
+    low = _running_low(caps, balances, limits.downgrade_at, downgraded_for) if len(deployments) > 1 else None
+    if fits and not low:
+        return _plan(first, tokens, key)
+    cheaper = [other for other in map(quote_for, deployments[1:]) if other.is_cheaper_than(first)]
+    options = [(other, *_affordable(other, caps, balances)) for other in cheaper]
+    whole = [option for option in options if option[1] >= (option[0].wanted or option[0].least)]
+    lowered = sorted((option for option in options if option[1] >= option[0].least), key=lambda option: -option[1])
+    if whole or (lowered and lowered[0][1] > tokens):
+        chosen, allowed, _, own_key = (whole or lowered)[0]
+        reason = low or cap
+        assert reason
+        return _plan(chosen, allowed, own_key or reason.key, reason.identity)
+    if tokens >= first.least:
+        return _plan(first, tokens, key)
+    untouched = [(other, *_affordable(other, caps, {})) for other in (first, *cheaper)]
+    if all(allowed < other.least for other, allowed, _, _ in untouched):
+        raise _too_costly(first.deployment, untouched[0][3])
+    assert cap
+    raise Stopped(Stop("budget_exceeded", _spent_message(first.deployment, cap, key), key, cap.identity))
+
+
+def _advice(deployment: Deployment, key: str) -> str:
+    advice = f"raise {key}" + {"x-": " or leave that header out.", "--": "."}.get(key[:2], " in the policy.")
+    if deployment.is_guess and not key.endswith("tokens"):
+        advice += " This model has no known price, so unknown_models.price was used:"
+        advice += " set its real price under models, or with --price."
+    return advice
+
+
+def _spent_message(deployment: Deployment, cap: Cap, key: str) -> str:
+    whose = "a budget that it shares" if cap.budget else "its budget"
+    return f"loopfuse stopped this run: {whose} can't cover another call. To allow more, {_advice(deployment, key)}"
+
+
+def _too_costly(deployment: Deployment, key: str) -> Refusal:
+    message = (
+        f"loopfuse refused this call: it could cost more than a whole budget. Send less, or {_advice(deployment, key)}"
+    )
+    return Refusal("request_too_costly", message, limit=key)

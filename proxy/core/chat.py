@@ -1,0 +1,68 @@
+"""Turns, replies and usage as guards see them, whichever API carried them."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Struct
+
+from proxy.core.json import Json
+
+Role = Literal["system", "user", "assistant", "tool"]
+TokenCount = Annotated[int, msgspec.Meta(ge=0, le=10**11)]  # checked when a capture is read
+
+
+class ToolCall(Struct, frozen=True, gc=False):
+    id: str
+    name: str
+    arguments: str
+    freeform: bool = False  # a custom tool's input, which need not be JSON
+
+
+class Attachment(Struct, frozen=True, gc=False):
+    kind: Literal["image", "audio", "document"]
+    data: str  # base64 or a link; empty where the provider holds it
+
+
+NO_MEDIA: tuple[Attachment, ...] = ()
+
+
+class Turn(Struct, frozen=True, gc=False):
+    role: Role
+    text: str
+    item: int = -1  # its place in the request's own list; several turns may share one
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""
+    failed: bool = False
+    media: tuple[Attachment, ...] = ()
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """`input` and `output` are totals; the other token counts are parts of them."""
+
+    input: TokenCount = 0
+    output: TokenCount = 0
+    cached: TokenCount = 0
+    cache_write: TokenCount = 0
+    cache_write_long: TokenCount = 0  # the part of `cache_write` that is kept for an hour or more
+    reasoning: TokenCount = 0
+    audio_input: TokenCount = 0
+    cached_audio: TokenCount = 0
+    audio_output: TokenCount = 0
+    searches: TokenCount = 0
+    tier: str = ""
+    reported_nanousd: Annotated[int, msgspec.Meta(ge=0, le=10**15)] | None = None
+
+
+class Reply(Struct, frozen=True):
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    usage: Usage | None = None
+    output_bytes: TokenCount = 0  # of everything generated that we saw, reasoning included
+    pieces: TokenCount = 0  # streamed deltas with content, each at least one token
+    truncated: bool = False
+    references: tuple[str, ...] = ()  # ids by which later requests may refer to it
+    error: Json | None = None  # a failure reported under status 200
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.calls and not self.text.strip()

@@ -1,0 +1,59 @@
+"""The ways in which a call can end without a model's reply."""
+
+from msgspec import Struct
+
+
+class CallError(Exception):
+    """Frameworks search error text for "429", "rate limit" and "too many tokens", so a stop's message holds none of
+    these, and no amount or id that might. Those go in headers."""
+
+    outcome: str  # as in the log and the metrics
+
+    def __init__(
+        self, code: str, message: str, *, limit: str = "", status: int = 400, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.code, self.message, self.limit, self.status, self.retry_after = code, message, limit, status, retry_after
+
+
+class Refusal(CallError):
+    """Of one call. Its conversation may go on."""
+
+    outcome = "refused"
+
+
+class ClientLeft(CallError):
+    outcome = "abandoned"
+
+    def __init__(self) -> None:
+        super().__init__("client_left", "The client closed its connection.", status=499)
+
+
+class Stop(Struct, array_like=True, gc=False, frozen=True):
+    """Why a run may not go on. It is stored, so that later calls get it too."""
+
+    code: str
+    message: str
+    limit: str
+    cap: str = ""  # for a budget: its account and size then, so that a new window or a higher cap ends the stop
+    answered: bool = False  # the run has had its last answer
+
+
+class Stopped(CallError):
+    outcome = "stopped"
+
+    def __init__(self, stop: Stop) -> None:
+        super().__init__(stop.code, stop.message, limit=stop.limit)
+        self.stop = stop
+
+
+STOP_CODES = ("budget_exceeded", "step_limit", "time_limit", "loop_detected", "stopped_by_operator")
+
+
+def bad_request(message: str, code: str = "invalid_request", status: int = 400) -> Refusal:
+    return Refusal(code, message, status=status)
+
+
+def busy(reason: str, limit: str, retry_after: float = 1) -> Refusal:
+    message = f"loopfuse is busy: {reason}. Try again shortly."
+    return Refusal("busy", message, limit=limit, status=429, retry_after=max(1, retry_after))

@@ -1,0 +1,131 @@
+"""Reading JSON that we did not write: strictly from callers, leniently from providers."""
+
+import gc
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from proxy.core.errors import Refusal, bad_request
+
+Json = dict[str, Any]
+MAX_BODY_BYTES = 64 * 2**20
+MAX_DEPTH = 128
+MAX_CONTAINERS = 1_000_000
+encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+_split_object = msgspec.json.Decoder(dict[str, Raw]).decode
+split_array = msgspec.json.Decoder(list[Raw]).decode
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_ESCAPE = re.compile(rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F]\w\w)")
+
+
+def decode(raw: bytes, decoder: Callable[[bytes], Any] = _decode) -> Any:
+    try:
+        return decoder(raw)
+    except msgspec.DecodeError:
+        # JavaScript writes half a surrogate pair when it cuts a string mid-emoji. That is valid JSON.
+        mended = _ESCAPE.sub(lambda match: rb"\ufffd" if match[1] else match[0], raw)
+        if mended == raw:
+            raise
+        return decoder(mended)
+
+
+def split_request(raw: bytes) -> dict[str, Raw]:
+    """Checks the syntax, and gives each field's bytes, so that only those that are read need be decoded."""
+    if len(raw) > MAX_CONTAINERS and raw.count(b"{") + raw.count(b"[") > MAX_CONTAINERS:
+        raise bad_request("The request body has more than a million objects and arrays.", "request_too_large", 413)
+    try:
+        if not raw.startswith(b"{") and type(decode(raw)) is not dict:
+            raise bad_request("The request body must be a JSON object.", "invalid_type")
+        parts: dict[str, Raw] = decode(raw, _split_object)
+    except _UNREADABLE as error:
+        raise _unreadable(error) from None
+    return parts
+
+
+def parse_parts(parts: Iterable[Raw], depth: int) -> list[Any]:
+    """Of a request, in which they lie `depth` levels down."""
+    try:
+        level = values = list(map(_decode, parts))
+    except _UNREADABLE as error:
+        raise _unreadable(error) from None
+    for _ in range(MAX_DEPTH - depth):
+        level = gc.get_referents(*level)  # the members of every list and dict on this level, at C speed
+        if not level:
+            return values
+    if any(isinstance(value, dict | list) for value in level):
+        raise _unreadable(RecursionError())
+    return values
+
+
+def parse_request(raw: bytes) -> Json:
+    parts = split_request(raw)
+    return dict(zip(parts, parse_parts(parts.values(), 1), strict=True))
+
+
+def _unreadable(error: Exception) -> Refusal:
+    if isinstance(error, RecursionError):
+        return bad_request(f"The request body is nested more than {MAX_DEPTH} levels deep.", "too_deep")
+    cause = "it is not UTF-8" if isinstance(error, UnicodeDecodeError) else str(error)
+    return bad_request(f"The request body is not valid JSON: {cause}.", "invalid_json")
+
+
+def wrong_type(name: str, expected: str) -> Refusal:
+    return bad_request(f"'{name}' must be {expected}.", "invalid_type")
+
+
+_KIND_NAMES = {str: "a string", bool: "true or false", list: "an array", dict: "an object"}
+
+
+def optional(body: Json, name: str, kind: type, where: str = "") -> Any:
+    value = body.get(name)
+    if value is not None and type(value) is not kind:
+        raise wrong_type(where + name, _KIND_NAMES[kind])
+    return value
+
+
+def whole_number(body: Json, name: str, least: int = 0) -> int | None:
+    value = body.get(name)
+    if value is None:
+        return None
+    if type(value) not in (int, float) or not least <= value <= 10**9 or value != int(value):
+        raise wrong_type(name, f"a whole number from {least} to a billion")
+    return int(value)
+
+
+def model_name(body: Json) -> str:
+    model = body.get("model")
+    if type(model) is not str or not 0 < len(model) <= 256 or not model.isprintable():
+        raise wrong_type("model", "a model's name, of at most 256 printable characters")
+    return model
+
+
+def as_dict(value: Any) -> Json:
+    return value if type(value) is dict else {}
+
+
+def as_dicts(value: Any) -> list[Json]:
+    return [item for item in value if type(item) is dict] if type(value) is list else []
+
+
+def as_text(value: Any) -> str:
+    return value if type(value) is str else ""
+
+
+def as_count(value: Any) -> int:
+    return int(value) if type(value) in (int, float) and 0 < value < 10**10 else 0
+
+
+def as_json_text(value: Any) -> str:
+    return value if type(value) is str else "" if value is None else encode(value).decode()
+
+
+def parse_reply(raw: bytes) -> Any:
+    """None where it isn't JSON."""
+    try:
+        return decode(raw)
+    except _UNREADABLE:
+        return None

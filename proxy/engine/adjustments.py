@@ -1,0 +1,65 @@
+"""What we add to a request for one upstream, and how that changes when it is refused: it must never fail a call."""
+
+from copy import copy
+
+from proxy.apis.api import Sending
+from proxy.apis.chat import CHAT
+from proxy.budget.plan import Quote
+from proxy.policy.models import Deployment
+from proxy.upstream.failures import Failure
+from proxy.upstream.health import Health
+from proxy.upstream.quirks import Quirks
+
+_MOST_ADJUSTMENTS = 6
+_UNLIMITED = 10**9
+
+
+class Adjustments:
+    def __init__(self, health: Health) -> None:
+        self._health = health
+        self._guesses: dict[Deployment, Quirks] = {}  # an error may only quote the request, so each must prove itself
+        self._lowered: dict[Deployment, int] = {}
+        self._done: list[str] = []
+
+    def _quirks(self, deployment: Deployment) -> Quirks:
+        return self._guesses.get(deployment) or self._health.model(deployment).quirks
+
+    def sending(self, quote: Quote, held_tokens: int, *, foreign: bool) -> Sending:
+        deployment, asked, quirks = quote.deployment, quote.prompt.request.limit, self._quirks(quote.deployment)
+        dialect = deployment.upstream.dialect
+        limit: int | None = held_tokens
+        if limit == asked or (asked is None and held_tokens >= quote.ceiling):
+            limit = None
+        elif asked is None:
+            limit = min(held_tokens, quirks.most_output or _UNLIMITED, self._lowered.get(deployment, _UNLIMITED))
+        ask_usage = dialect.asks_stream_usage and not quirks.refuses_stream_options
+        return Sending(deployment.name, dialect, limit, quirks.limit_field or dialect.limit_field, ask_usage, foreign)
+
+    def worked(self, deployment: Deployment) -> None:
+        if deployment in self._guesses:
+            self._health.model(deployment).quirks = self._guesses[deployment]
+
+    def try_another(self, quote: Quote, sending: Sending, failure: Failure) -> bool:
+        """Whether what we added could be changed in a way that may pass."""
+        quirks = copy(self._quirks(quote.deployment))
+        if len(self._done) >= _MOST_ADJUSTMENTS or failure.billing == "hold":
+            return False
+        if change := self._change(quote, sending, failure, quirks):
+            self._guesses[quote.deployment] = quirks
+            self._done.append(change)
+        return change is not None
+
+    def _change(self, quote: Quote, sending: Sending, failure: Failure, quirks: Quirks) -> str | None:
+        request, field = quote.prompt.request, sending.limit_field
+        added_options = request.stream and sending.ask_usage and "stream_options" not in request.body.fields
+        if added_options and quirks.learn_stream_options(failure):
+            return "options"
+        chose_field = request.api is CHAT and not sending.verbatim and request.body.fields.get(field) is None
+        is_suspect = (sending.limit or request.limit) and field in failure.text and "field" not in self._done
+        if chose_field and is_suspect and quirks.learn_field(failure, field):
+            return "field"
+        added_limit = sending.limit if request.limit is None else None
+        if added_limit and (lower := quirks.lower_limit(failure, added_limit, quote.prompt.likely_tokens)):
+            self._lowered[quote.deployment] = lower
+            return "limit"
+        return None

@@ -1,0 +1,195 @@
+"""Getting one reply: attempts, waits and fallbacks under one deadline. Each attempt is held before it is sent."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from msgspec.structs import replace
+
+from proxy.budget.charge import charge_for, worst_case
+from proxy.budget.plan import Plan
+from proxy.core.actions import ActionName, GuardAction
+from proxy.core.errors import CallError, Refusal, Stopped
+from proxy.engine.adjustments import Adjustments
+from proxy.engine.holding import Holder
+from proxy.engine.outcome import Attempt, Outcome
+from proxy.engine.question import Prompts, Question
+from proxy.engine.queues import Congested, Place, Queues
+from proxy.engine.services import Client, OpenStream, Order, Received, Services
+from proxy.engine.tries import Tries
+from proxy.guards.verdict import Run, Verdict
+from proxy.ledger.holds import Hold
+from proxy.policy.models import Deployment
+from proxy.upstream.failures import Failure, Kind, pause_after_success
+from proxy.upstream.pacing import BackoffGate
+
+
+class Completion:
+    holder_kind = Holder
+
+    def __init__(
+        self, services: Services, run: Run, verdict: Verdict, question: Question, client: Client, so_far: Outcome,
+        fails_open: bool,
+    ) -> None:  # fmt: skip
+        self._services, self._run, self._verdict, self._question, self._client = (
+            services,
+            run,
+            verdict,
+            question,
+            client,
+        )
+        self._outcome = replace(so_far, served=None, reply=None, error=None)
+        self._has_shrunk = False
+        self._prompts, self._adjustments = Prompts(question, run.prompt), Adjustments(services.health)
+        self._holder = self.holder_kind(
+            services, run, verdict.state, question, self._prompts, client.watch, so_far, fails_open, self._act
+        )
+        self._queues = Queues(services, run, client.watch, partial(self._act, "queued"))
+        first, *fallbacks = question.deployments
+        self._tries = Tries(services, run.rules.retries, [first, *filter(self._prompts.suits, fallbacks)])
+
+    async def run(self) -> Outcome:
+        """It never raises a `CallError`: failed attempts have to be reported too."""
+        try:
+            while not self._outcome.served:
+                await self._try_next()
+        except CallError as error:
+            self._outcome = replace(self._outcome, error=error)
+        finally:
+            self._tries.release()
+        return replace(self._outcome, balances=self._holder.balances)
+
+    async def _try_next(self) -> None:
+        candidates = self._candidates()
+        has_fallback, is_fallback = len(candidates) > 1, candidates[0] is not self._question.deployments[0]
+        try:
+            plan, hold = await self._holder.take(candidates, self._time_left)
+        except (Refusal, Stopped) as refusal:
+            return self._tries.unaffordable(candidates, refusal)
+        deployment = plan.quote.deployment
+        with ExitStack() as open_attempt:
+            open_attempt.enter_context(hold)
+            self._tries.release(keep=deployment)
+            try:
+                place = await self._wait_for_place(plan, hold, has_fallback)
+            except Congested as congestion:
+                return self._tries.congested(deployment, congestion.refusal)
+            open_attempt.callback(place.leave)
+            self._client.watch.check()
+            order = self._order(plan, hold, has_fallback)
+            error = await self._attempt(order, plan, hold, place, is_fallback, open_attempt)
+        self._tries.release()
+        if isinstance(error, Failure) and self._adjustments.try_another(plan.quote, order.sending, error):
+            self._act("adjusted")
+        elif isinstance(error, Failure):
+            await self._recover(deployment, error, has_fallback)
+        elif error:
+            raise error
+
+    async def _attempt(
+        self, order: Order, plan: Plan, hold: Hold, place: Place, is_fallback: bool, open_attempt: ExitStack
+    ) -> CallError | None:
+        """Gives the error of an attempt that failed before the client saw anything."""
+        services, quote, client, is_step = self._services, plan.quote, self._client, self._question.is_step
+        sent_at, priced_at = services.clock.monotonic(), services.holds.ledger.now()
+        hold.charge(worst_case(quote, hold.output_tokens))  # until we know better
+        received = await services.send(order, client.watch)
+        error = received.error
+        result = error.kind.value if isinstance(error, Failure) else error.code if error else "ok"
+        services.health.attempted(quote.deployment, result, services.clock.monotonic() - sent_at, self._tries)
+
+        def charged(received: Received) -> Attempt:
+            seconds = services.clock.monotonic() - sent_at
+            charge = charge_for(received.reply, received.billing, quote, hold.output_tokens, priced_at, seconds)
+            hold.charge(charge, is_step=is_step and not received.error)
+            place.used(received)
+            services.health.model(quote.deployment).quirks.learn_tier(charge.usage, quote, priced_at)
+            return Attempt(
+                plan, services.model_label(quote.deployment), hold.request, hold.nanousd, result, received.reply,
+                charge, is_step, is_fallback, received.ran_away,
+            )  # fmt: skip
+
+        async def read_rest(stream: OpenStream, still_open: ExitStack) -> tuple[Attempt, bytes]:
+            with still_open:
+                rest = await stream.read_rest()
+                return charged(rest), rest.body
+
+        if not error:
+            self._succeeded(order, plan, received, is_fallback)
+        if stream := received.stream:
+            open_attempt.callback(stream.close)
+            await client.start_stream(
+                replace(self._outcome, headers=received.headers, balances=self._holder.balances), quote.deployment.name
+            )
+            received = await stream.relay(client)
+        attempt = charged(received)
+        if received.error and received.error.code == "output_limit_ignored":
+            self._act("cut")
+        self._outcome = replace(self._outcome, attempts=(*self._outcome.attempts, attempt))
+        if not error:
+            late = received.stream and asyncio.create_task(read_rest(received.stream, open_attempt.pop_all()))
+            self._outcome = replace(
+                self._outcome, served=attempt, reply=None if received.error else received.reply, body=received.body,
+                headers=received.headers, error=received.error, late=late,
+            )  # fmt: skip
+        return error
+
+    def _succeeded(self, order: Order, plan: Plan, received: Received, is_fallback: bool) -> None:
+        quote, limit = plan.quote, order.sending.limit
+        self._adjustments.worked(quote.deployment)
+        if pause := pause_after_success(received.headers):
+            self._gate(quote.deployment).pause(pause)
+        if is_fallback:
+            self._act("fallback")
+        if plan.downgraded_for:
+            self._act("downgraded", plan.bound_by)
+        if order.request is not self._prompts.request:
+            self._act("trimmed", "context.fit_window")
+        if limit is not None:
+            by_policy = limit == quote.wanted != order.request.limit
+            self._act("clamped", "conversation.max_output_tokens_per_call" if by_policy else plan.bound_by)
+
+    async def _recover(self, deployment: Deployment, failure: Failure, has_fallback: bool) -> None:
+        may_trim = failure.kind == Kind.OVERFLOW and self._run.rules.context.on_overflow == "trim"
+        if may_trim and not self._has_shrunk and self._prompts.shrink(deployment, failure):
+            self._has_shrunk = True
+            self._act("trimmed", "context.on_overflow")
+            return self._act("adjusted")
+        wait = self._tries.failed(deployment, failure, self._gate(deployment), self._time_left(), has_fallback)
+        if wait is not None:
+            with self._client.watch.during(None):
+                await self._services.clock.sleep(wait)
+            self._act("retried")
+
+    def _order(self, plan: Plan, hold: Hold, has_fallback: bool) -> Order:
+        quote, routing, timeouts = plan.quote, self._verdict.state.routing, self._verdict.timeouts
+        upstream, time_left = quote.deployment.upstream, self._time_left()
+        is_home = upstream is self._verdict.home
+        foreign = not is_home or routing.mixed or routing.upstream not in ("", upstream.name)
+        return Order(
+            self._run.caller, quote.prompt.request, upstream, is_home,
+            self._adjustments.sending(quote, hold.output_tokens, foreign=foreign), timeouts,
+            min(time_left, timeouts.attempt or time_left / (2 if has_fallback else 1)),
+            hold.output_tokens * quote.choices, self._question.holds_back,
+        )  # fmt: skip
+
+    def _candidates(self) -> Sequence[Deployment]:
+        return self._tries.candidates()
+
+    async def _wait_for_place(self, plan: Plan, hold: Hold, has_fallback: bool) -> Place:
+        return await self._queues.enter(plan, hold, self._gate(plan.quote.deployment), self._time_left(), has_fallback)
+
+    def _gate(self, deployment: Deployment) -> BackoffGate:
+        """Shared by the calls that use the same provider key."""
+        caller, upstream = self._run.caller, deployment.upstream
+        passes_key = upstream.key is None and upstream is self._verdict.home and not caller.is_verified
+        return self._services.health.backoff_gate(deployment, caller.identity(False) if passes_key else "")
+
+    def _time_left(self) -> float:
+        limit = self._verdict.timeouts.reply_start
+        return 1e9 if limit is None else limit - (self._services.clock.monotonic() - self._run.started)
+
+    def _act(self, name: ActionName, limit: str = "") -> None:
+        if GuardAction(name, limit) not in self._outcome.actions:
+            self._outcome = self._outcome.acted(GuardAction(name, limit))

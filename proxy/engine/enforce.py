@@ -1,0 +1,150 @@
+"""Carrying a verdict out."""
+
+from collections.abc import Awaitable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from proxy.apis.api import ConversationApi
+from proxy.apis.request import Request
+from proxy.apis.single_shot import EMBEDDINGS
+from proxy.core.actions import GuardAction
+from proxy.core.chat import Reply, Usage
+from proxy.core.errors import CallError, Refusal, Stopped
+from proxy.engine.complete import Completion
+from proxy.engine.outcome import Outcome, judged
+from proxy.engine.question import Question
+from proxy.engine.services import Client, Services
+from proxy.guards import context, last_answer, tools
+from proxy.guards.notes import with_notes
+from proxy.guards.verdict import Run, Verdict
+from proxy.policy.schema import Policy
+from proxy.runs.recognise import digest
+from proxy.upstream.failures import Failure, Kind
+
+LEAST_ANSWER_TOKENS = 32
+SUMMARY_TOKENS = 400
+_SUMMARY_INPUT_CHARS = 24_000
+_SUMMARY_REQUEST = "Summarise these steps of an agent's work in under 200 words. Keep findings, names and numbers.\n\n"
+
+
+def fails_open(policy: Policy) -> bool:
+    return policy.on_ledger_failure == "allow"
+
+
+def refuse(outcome: Outcome, refusal: CallError) -> Outcome:
+    raise refusal
+
+
+async def answer(services: Services, run: Run, verdict: Verdict, client: Client) -> Outcome:
+    client.watch.conversation = run.conversation
+    return await _Enforcement(services, run, verdict, client).answer()
+
+
+class _Enforcement:
+    def __init__(self, services: Services, run: Run, verdict: Verdict, client: Client) -> None:
+        self._services, self._run, self._verdict, self._client = services, run, verdict, client
+
+    async def answer(self) -> Outcome:
+        run, verdict, api = self._run, self._verdict, self._run.request.api
+        outcome = judged(run, verdict)
+        if verdict.refusal:
+            outcome = replace(outcome, error=verdict.refusal)
+        else:
+            outcome, request = await self._summarised(outcome, verdict)
+            deployments = verdict.deployments
+            if verdict.switch_to:
+                deployments = [*dict.fromkeys([verdict.switch_to, *deployments])]
+            holds_back = tools.holds_streams_back(run, verdict)
+            question = Question(request, deployments, run.rules.context, api is not EMBEDDINGS, holds_back)
+            outcome = await self._ask(outcome, question)
+            if outcome.reply and isinstance(api, ConversationApi):
+                return await self._reviewed(outcome, outcome.reply, question, api)
+        if isinstance(api, ConversationApi) and not outcome.served and last_answer.can_answer(run.request):
+            return await self._in_place_of_error(outcome, api)
+        return outcome
+
+    def _ask(self, outcome: Outcome, question: Question) -> Awaitable[Outcome]:
+        fails = fails_open(self._run.caller.settings.policy)
+        return Completion(self._services, self._run, self._verdict, question, self._client, outcome, fails).run()
+
+    async def _ask_ourselves(self, outcome: Outcome, question: Question) -> tuple[Outcome, Outcome]:
+        """(the outcome as it was, but with this question's attempts paid for; the question's own)"""
+        own = await self._ask(outcome, replace(question, is_step=False, holds_back=True))
+        return replace(outcome, attempts=own.attempts, actions=own.actions, balances=own.balances), own
+
+    async def _summarised(self, outcome: Outcome, verdict: Verdict) -> tuple[Outcome, Request]:
+        """The request, with a model's summary in place of the list of dropped steps."""
+        run, trimming, api = self._run, verdict.trimming, verdict.request.api
+        model = run.rules.context.digest_model
+        if not (model and trimming and trimming.dropped and isinstance(api, ConversationApi)):
+            return outcome, verdict.request
+        steps = "\n".join(context.transcript_line(turn, 600) for turn in trimming.dropped)[-_SUMMARY_INPUT_CHARS:]
+        key = digest(run.conversation.id, model, steps)
+        summary = self._services.summaries.get(key)
+        with suppress(Refusal):  # the plain list will do
+            if not summary and (deployments := run.caller.settings.models.chain(model, api.name))[0].is_priced:
+                question = Question(api.question(model, _SUMMARY_REQUEST + steps, SUMMARY_TOKENS), deployments)
+                outcome, own = await self._ask_ourselves(outcome, question)
+                if own.reply:
+                    summary = self._services.summaries.put(key, own.reply.text.strip()[:4000])
+                    outcome = outcome.acted(GuardAction("summarised"))
+            if summary and (trimmed := context.trim(trimming.request, trimming.room, summary)):
+                return outcome, trimmed.request
+        return outcome, verdict.request
+
+    async def _reviewed(self, outcome: Outcome, reply: Reply, question: Question, api: ConversationApi) -> Outcome:
+        review = tools.review(self._run, self._verdict, reply)
+        outcome = replace(outcome, findings=outcome.findings + review.findings)
+        if self._run.request.stream and not question.holds_back:
+            return outcome  # the client has seen it
+        if review.reask:
+            again = replace(question, request=with_notes(question.request, [review.complaint]))
+            first, second = await self._ask_ourselves(outcome, again)
+            was_asked = len(first.attempts) > len(outcome.attempts)
+            outcome = second if second.reply else first  # the first reply is paid for, and better than none
+            outcome = outcome.acted(review.reask) if was_asked else outcome
+        if outcome.reply and outcome.served and (at := tools.cut_at(self._run, outcome.reply)) is not None:
+            reply = replace(outcome.reply, text=outcome.reply.text[:at].rstrip())
+            body = api.compose(self._run.request, outcome.served.deployment.name, reply, reply.usage or Usage())
+            return replace(
+                outcome.acted(GuardAction("observation-cut", "tools.invented_observations")), reply=reply, body=body
+            )
+        return outcome
+
+    async def _in_place_of_error(self, outcome: Outcome, api: ConversationApi) -> Outcome:
+        error, rules, stop, request = outcome.error, self._run.rules, self._verdict.state.stop, self._run.request
+        if (
+            type(error) is Stopped
+            and rules.on_stop == "answer"
+            and not (stop and stop.answered and stop.code == error.code)
+        ):
+            text = ""
+            if error.code != "stopped_by_operator":
+                outcome, text = await self._last_call(outcome, api)
+            text = text or rules.answers.stop
+        elif (
+            type(error) is Failure and rules.on_failure == "answer" and error.kind not in (Kind.REFUSED, Kind.OVERFLOW)
+        ):
+            text = rules.answers.failure
+        else:
+            return outcome
+        reply, charges = last_answer.in_agents_format(request, text), [attempt.charge for attempt in outcome.attempts]
+        usage = Usage(sum(each.usage.input for each in charges), sum(each.usage.output for each in charges))
+        body = api.compose(request, outcome.served.deployment.name if outcome.served else request.model, reply, usage)
+        headers = {"Content-Type": "text/event-stream" if request.stream else "application/json"}
+        return replace(
+            outcome.acted(GuardAction("answered")), reply=api.read_back(request, body), body=body, headers=headers
+        )
+
+    async def _last_call(self, outcome: Outcome, api: ConversationApi) -> tuple[Outcome, str]:
+        request = with_notes(api.for_last_answer(self._run.request), [last_answer.LAST_CALL_NOTE])
+        verdict = context.fit(
+            self._run, replace(self._verdict, request=request, refusal=None, trimming=None, actions=())
+        )
+        if verdict.refusal or not verdict.deployments[0].is_priced:
+            return outcome, ""
+        outcome, request = await self._summarised(outcome.acted(*verdict.actions), verdict)
+        question = Question(request, verdict.deployments, self._run.rules.context, least_tokens=LEAST_ANSWER_TOKENS)
+        outcome, own = await self._ask_ourselves(outcome, question)
+        return replace(outcome, served=own.served), last_answer.plain_answer(own.reply) if own.reply else ""

@@ -1,0 +1,66 @@
+"""A call's whole path: read, identify, judge, answer, save, finish.
+
+It takes three trips to the ledger: to find the conversation, to hold an attempt's worst case, and to settle that hold
+and save the conversation. The last comes before the client sees the end of the reply, so its next step is recognised.
+"""
+
+from contextlib import suppress
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from proxy.core.errors import CallError
+from proxy.engine import enforce, remember, shadow
+from proxy.engine.identify import identify
+from proxy.engine.outcome import Outcome
+from proxy.engine.services import Client, Services
+from proxy.guards import judge
+from proxy.guards.verdict import Run, Verdict
+from proxy.ledger.contract import Save
+from proxy.policy.schema import Policy, Rules
+
+
+class Mode(Protocol):
+    """What is done with a verdict. `enforce` and `shadow` are the two."""
+
+    def fails_open(self, policy: Policy) -> bool: ...
+
+    def refuse(self, outcome: Outcome, refusal: CallError) -> Outcome: ...
+
+    async def answer(self, services: Services, run: Run, verdict: Verdict, client: Client) -> Outcome: ...
+
+
+def mode_of(rules: Rules) -> Mode:
+    return shadow if rules.mode == "shadow" else enforce
+
+
+async def handle(services: Services, client: Client) -> None:
+    caller = request = None
+    try:
+        caller = client.authenticate()
+        request = await client.read()
+        mode = mode_of(caller.rules)
+        run = await identify(services, caller, request, fails_open=mode.fails_open(caller.settings.policy))
+        verdict = judge(run)
+    except CallError as error:
+        return await client.finish(Outcome(caller, request, error=error))
+
+    outcome = await mode.answer(services, run, verdict, client)
+    now = services.holds.ledger.now()
+    outcome = await _save(services, outcome, remember.call(run, verdict, outcome, now, has_left=client.watch.has_left))
+
+    if outcome.late:  # a stream's usage is slow to come, and the client need not wait for it
+        with suppress(CallError):
+            await client.write(outcome.body)
+        served, rest = await outcome.late
+        outcome = replace(
+            outcome, attempts=(*outcome.attempts[:-1], served), served=served, reply=served.reply, body=rest
+        )
+        outcome = await _save(services, outcome, remember.count(run, verdict, served))
+    await client.finish(outcome)
+
+
+async def _save(services: Services, outcome: Outcome, save: Save) -> Outcome:
+    if outcome.has("unrecorded"):
+        return outcome
+    return replace(outcome, balances={**outcome.balances, **await services.holds.save(save)})

@@ -1,0 +1,58 @@
+"""What is asked of a model, and the form in which each deployment gets it."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from proxy.apis.request import Request
+from proxy.budget.estimate import Prompt, measure
+from proxy.budget.plan import LEAST_USEFUL_TOKENS
+from proxy.core.errors import Refusal
+from proxy.guards import context
+from proxy.policy.models import Deployment
+from proxy.policy.schema import Context
+from proxy.runs.state import PromptState
+from proxy.upstream.failures import Failure, numbers_in
+
+
+class Question(Struct, frozen=True):
+    request: Request
+    deployments: Sequence[Deployment]  # the first choice, then its fallbacks
+    context: Context = Context()
+    is_step: bool = True  # not a call of our own, such as a re-ask or a summary
+    holds_back: bool = False  # a stream is read whole before the client sees any of it
+    least_tokens: int = LEAST_USEFUL_TOKENS
+
+
+class Prompts:
+    """Each is worked out when first needed."""
+
+    def __init__(self, question: Question, known: PromptState) -> None:
+        self.request, self._rules, self._known = question.request, question.context, known
+        self._prompts: dict[Deployment, Prompt] = {}
+
+    def of(self, deployment: Deployment) -> Prompt:
+        if deployment not in self._prompts:
+            room = context.window_room(self.request, deployment, self._rules)
+            trimmed = context.trim(self.request, room) if room else None
+            self._prompts[deployment] = measure(trimmed.request if trimmed else self.request, deployment, self._known)
+        return self._prompts[deployment]
+
+    def shrink(self, deployment: Deployment, failure: Failure) -> bool:
+        stated_window = min((number for number in numbers_in(failure) if number >= 1000), default=None)
+        if shorter := context.shrunk(self.of(deployment).request, stated_window, self._rules):
+            self.request, self._prompts = shorter, {}
+        return shorter is not None
+
+    def suits(self, fallback: Deployment) -> bool:
+        request, model = self.request, fallback.settings
+        if (request.tools and not model.tools) or (not model.images and request.images):
+            return False
+        if request.choices > 1 and not fallback.upstream.dialect.many_choices:
+            return False
+        if fallback.window is None or request.api.takes_batches or len(request.body.raw) < fallback.window:
+            return True
+        try:
+            return self.of(fallback).likely_tokens <= fallback.window
+        except Refusal:
+            return False

@@ -1,0 +1,92 @@
+"""What the engine needs from outside. The server gives it sockets; `replay` gives it recordings."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec import Struct
+
+from proxy.apis.api import Sending
+from proxy.apis.request import Request
+from proxy.budget.charge import Billing
+from proxy.core.chat import Reply
+from proxy.core.clock import Clock
+from proxy.core.errors import CallError
+from proxy.core.lru import BoundedMap
+from proxy.engine.interrupts import Watch
+from proxy.engine.outcome import Outcome
+from proxy.ledger.holds import Holds
+from proxy.policy.caller import Caller
+from proxy.policy.models import Deployment, Upstream
+from proxy.policy.schema import Timeouts
+from proxy.upstream.health import Health
+
+
+class Client(ABC):
+    """The far end of one call."""
+
+    watch: Watch
+
+    @abstractmethod
+    def authenticate(self) -> Caller: ...
+
+    @abstractmethod
+    async def read(self) -> Request: ...
+
+    async def start_stream(self, outcome: Outcome, model: str) -> None:
+        """Sends the headers. From here on nothing is retried."""
+        raise NotImplementedError
+
+    async def write(self, data: bytes) -> None:
+        raise NotImplementedError
+
+    @abstractmethod
+    async def finish(self, outcome: Outcome) -> None:
+        """Sends the reply or the error, or what is left of it, and reports the call."""
+
+
+class Order(Struct, frozen=True):
+    """One attempt, ready to send."""
+
+    caller: Caller
+    request: Request
+    upstream: Upstream
+    is_home: bool  # it serves the model that the caller asked for
+    sending: Sending
+    timeouts: Timeouts
+    seconds: float | None  # until its reply must start
+    most_tokens: int  # of output, as held
+    holds_back: bool  # a stream is read whole before the client sees any of it
+    cuts: bool = True  # a stream that passes `most_tokens` or runs away is ended
+
+
+class OpenStream(Protocol):
+    async def relay(self, client: Client) -> "Received":
+        """Up to the end of the reply. If its usage is slow to come, the stream is given back still open."""
+
+    async def read_rest(self) -> "Received": ...
+
+    def close(self) -> None: ...
+
+
+class Received(Struct, frozen=True):
+    """What an attempt has brought so far."""
+
+    reply: Reply = Reply()
+    headers: Mapping[str, str] = {}
+    body: bytes = b""
+    error: CallError | None = None
+    billing: Billing | None = None  # None: its usage is the truth, if it has any
+    stream: OpenStream | None = None
+    ran_away: bool = False
+
+
+@dataclass(frozen=True)
+class Services:
+    clock: Clock
+    holds: Holds
+    health: Health
+    send: Callable[[Order, Watch], Awaitable[Received]]
+    model_label: Callable[[Deployment], str]
+    summaries: BoundedMap[str, str]  # of dropped steps, so that each is paid for once

@@ -1,0 +1,94 @@
+"""Shadow mode: the call goes as it came, is metered, and says what enforcing would have done."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from proxy.apis.api import ConversationApi
+from proxy.apis.single_shot import EMBEDDINGS
+from proxy.budget.plan import Plan
+from proxy.budget.room import HoldRequest, uncapped
+from proxy.core.actions import GuardAction
+from proxy.core.errors import CallError, Refusal, Stopped
+from proxy.engine.complete import Completion
+from proxy.engine.holding import Holder
+from proxy.engine.outcome import Outcome, judged
+from proxy.engine.question import Question
+from proxy.engine.queues import Place
+from proxy.engine.services import Client, Order, Services
+from proxy.guards import tools
+from proxy.guards.runaway import RUNAWAY
+from proxy.guards.verdict import Run, Verdict
+from proxy.ledger.holds import Hold
+from proxy.policy.models import Deployment
+from proxy.policy.schema import Policy
+from proxy.upstream.failures import TRANSIENT, Failure, Kind
+
+
+def fails_open(policy: Policy) -> bool:
+    return True
+
+
+def refuse(outcome: Outcome, refusal: CallError) -> Outcome:
+    noted = outcome.acted(GuardAction("stop", refusal.limit))
+    return replace(noted, would_refuse=outcome.would_refuse or refusal, enforced=False)
+
+
+async def answer(services: Services, run: Run, verdict: Verdict, client: Client) -> Outcome:
+    outcome = replace(judged(run, verdict), enforced=False)
+    outcome = refuse(outcome, verdict.refusal) if verdict.refusal else outcome
+    question = Question(run.request, verdict.deployments, is_step=run.request.api is not EMBEDDINGS)
+    outcome = await _Unenforced(services, run, verdict, question, client, outcome, fails_open=True).run()
+    if not outcome.reply or not isinstance(run.request.api, ConversationApi):
+        return outcome
+    review = tools.review(run, verdict, outcome.reply)
+    actions = [review.reask, None if tools.cut_at(run, outcome.reply) is None else GuardAction("observation-cut")]
+    outcome = replace(outcome.acted(*filter(None, actions)), findings=outcome.findings + review.findings)
+    return refuse(outcome, Stopped(RUNAWAY)) if outcome.attempts[-1].ran_away else outcome
+
+
+class _UncappedHolder(Holder):
+    would_refuse: CallError | None = None
+
+    def _plan(self, deployments: Sequence[Deployment], now: float) -> tuple[Plan, HoldRequest]:
+        quote = self._quote(deployments[0], now, per_call=None)
+        tokens = quote.ceiling if quote.wanted is None else quote.wanted
+        try:
+            enforced = super()._plan(deployments, now)[0]
+        except (Refusal, Stopped) as refusal:
+            self.would_refuse = refusal
+        else:
+            if enforced.downgraded_for:
+                self._act("downgraded", enforced.bound_by)
+            elif enforced.most < tokens:
+                self._act("clamped", enforced.bound_by or "conversation.max_output_tokens_per_call")
+        plan = Plan(quote, tokens, tokens)
+        return plan, uncapped(self._hold_request(plan, [cap.limit for cap in self._caps(now)], now))
+
+
+class _Unenforced(Completion):
+    """No cap, queue, deadline, retry or fallback. Only what we add to the request ourselves is still adjusted."""
+
+    holder_kind = _UncappedHolder
+    _holder: _UncappedHolder
+
+    async def run(self) -> Outcome:
+        outcome = await super().run()
+        return refuse(outcome, self._holder.would_refuse) if self._holder.would_refuse else outcome
+
+    def _candidates(self) -> Sequence[Deployment]:
+        return self._tries.left
+
+    async def _wait_for_place(self, plan: Plan, hold: Hold, has_fallback: bool) -> Place:
+        return Place()
+
+    def _order(self, plan: Plan, hold: Hold, has_fallback: bool) -> Order:
+        order = super()._order(plan, hold, has_fallback)
+        return replace(order, sending=replace(order.sending, foreign=False, verbatim=True), seconds=None, cuts=False)
+
+    async def _recover(self, deployment: Deployment, failure: Failure, has_fallback: bool) -> None:
+        if failure.kind in TRANSIENT or failure.kind == Kind.RATE_LIMITED:
+            self._act("retried")
+        elif failure.kind == Kind.OVERFLOW and self._run.rules.context.on_overflow == "trim":
+            self._act("trimmed", "context.on_overflow")
+        raise failure

@@ -1,0 +1,139 @@
+"""An upstream's event stream, from its first content to its end."""
+
+import aiohttp
+from msgspec.structs import replace
+
+from proxy.apis.sse import EventSplitter, EventTooLarge, event_data
+from proxy.core.clock import Clock
+from proxy.core.errors import CallError, Stopped
+from proxy.core.json import MAX_BODY_BYTES, parse_reply
+from proxy.engine.interrupts import Overdue, Watch
+from proxy.engine.services import Client, Order, Received
+from proxy.guards.runaway import RUNAWAY, RunawayWatch
+from proxy.upstream import client, failures
+from proxy.upstream.failures import Failure, Kind
+
+# Usage follows the last content at once. Holding that content back this long lets us settle before the client acts.
+TAIL_GRACE_SECONDS = 0.05
+TAIL_SECONDS = 30
+_MOST_BYTES_A_TOKEN = 16  # on average over a whole reply
+
+
+class Stream:
+    def __init__(self, order: Order, response: aiohttp.ClientResponse, watch: Watch, clock: Clock) -> None:
+        self._order, self._response, self._watch, self._clock = order, response, watch, clock
+        self._reader = order.request.api.stream_reader(order.request, order.sending)
+        self._splitter = EventSplitter()
+        self._unsent: list[bytes] = []
+        self._unsent_bytes = 0
+        self._is_over = self._ran_away = False
+        self._runaway = RunawayWatch() if order.caller.rules.loops.enabled else None
+        self._most_tokens = order.most_tokens if order.cuts else float("inf")
+        self._most_bytes = (self._most_tokens + 16) * _MOST_BYTES_A_TOKEN
+
+    async def start(self) -> None:
+        """Until there is content, a failure can still be retried."""
+        while not self._reader.started:
+            await self._read()
+
+    async def read_whole(self) -> Received:
+        with self._watch.during(self._order.timeouts.idle):
+            while not self._reader.finished:
+                await self._read()
+        return await self.read_rest()
+
+    async def relay(self, to: Client) -> Received:
+        try:
+            with self._watch.during(self._order.timeouts.idle):
+                while not self._reader.finished:
+                    if self._unsent:
+                        await to.write(self._take())
+                    await self._read()
+        except Overdue:
+            return self.received(client.overdue(self._order.upstream, "estimate"))
+        except CallError as error:
+            return self.received(error)
+        is_over = await self._read_tail(TAIL_GRACE_SECONDS)
+        return self.received() if is_over else replace(self.received(), stream=self)
+
+    async def read_rest(self) -> Received:
+        await self._read_tail(TAIL_SECONDS)
+        return self.received()
+
+    def received(self, error: CallError | None = None) -> Received:
+        reader, billing = self._reader, error.billing if isinstance(error, Failure) else "estimate"
+        if billing == "nothing" and reader.started:
+            billing = "estimate"
+        return Received(
+            reader.reply(), self._response.headers, self._take(), error, None if reader.usage_is_final else billing,
+            ran_away=self._ran_away,
+        )  # fmt: skip
+
+    def close(self) -> None:
+        client.finish(self._response)
+
+    def _take(self) -> bytes:
+        events, self._unsent, self._unsent_bytes = self._unsent, [], 0
+        return b"".join(events)
+
+    async def _read_tail(self, seconds: float) -> bool:
+        """The reply is complete by now, whatever else happens. False if more may still come."""
+        try:
+            with self._watch.during(min(seconds, self._order.timeouts.idle or seconds), outlives_client=True):
+                while not self._is_over:
+                    await self._read()
+        except (Overdue, CallError) as trouble:
+            return self._reader.ended or not isinstance(trouble, Overdue)
+        return True
+
+    async def _read(self) -> None:
+        reader = self._reader
+        if reader.error:
+            raise failures.from_error_in_reply(reader.error, self._clock.now())
+        if self._is_over or (reader.ended and not reader.finished):
+            raise _broken("The upstream's stream ended before its reply was finished.")
+        try:
+            chunk = await self._response.content.readany()
+            events = self._splitter.feed(chunk) if chunk else self._last_event()
+        except client.CONNECTION_ERRORS as error:
+            raise client.connection_failure(error, self._order.upstream, "estimate") from None
+        except EventTooLarge:
+            raise _broken("The upstream sent an event of more than 32 MB.") from None
+        moves = reader.moves
+        for event in events:
+            data = event_data(event)
+            shown = data is None or reader.read(data)
+            if reader.error:
+                return
+            if shown:
+                self._unsent.append(event)
+                self._unsent_bytes += len(event)
+            if not reader.finished:
+                self._check_output()
+        self._is_over = not chunk
+        if reader.moves != moves and reader.started and not reader.finished:
+            self._watch.extend()
+        if self._unsent_bytes > MAX_BODY_BYTES:
+            raise _broken("The upstream's reply is larger than 64 MB.")
+
+    def _last_event(self) -> list[bytes]:
+        """One that lacks only its blank line; half of one is dropped."""
+        event = self._splitter.rest() + b"\n\n"
+        data = event_data(event)
+        return [event] if data and (data.startswith(b"[DONE]") or parse_reply(data)) else []
+
+    def _check_output(self) -> None:
+        seen = self._reader
+        if seen.pieces > self._most_tokens or seen.output_bytes > self._most_bytes:
+            del self._unsent[-1:]
+            message = "loopfuse cut this reply: the upstream went on past the output limit that was held for it."
+            raise Failure(Kind.REFUSED, 502, message, billing="hold", code="output_limit_ignored")
+        watch = self._runaway
+        if watch and seen.output_bytes >= watch.next_check and watch.is_runaway(self._reader.prose, seen.output_bytes):
+            self._runaway, self._ran_away = None, True
+            if self._order.cuts:
+                raise Stopped(RUNAWAY)
+
+
+def _broken(message: str) -> Failure:
+    return Failure(Kind.BROKEN, 502, message, billing="estimate")

@@ -1,0 +1,75 @@
+"""Which deployment to try next, and whether to wait first."""
+
+from collections.abc import Sequence
+
+from proxy.core.errors import CallError, Refusal
+from proxy.engine.services import Services
+from proxy.policy.models import Deployment
+from proxy.policy.schema import Retries
+from proxy.upstream.failures import TRANSIENT, Failure, Kind
+from proxy.upstream.pacing import BackoffGate
+from proxy.upstream.retry import backoff
+
+
+class Tries:
+    def __init__(self, services: Services, retries: Retries, deployments: Sequence[Deployment]) -> None:
+        self._health, self._clock, self._retries = services.health, services.clock, retries
+        self._all, self.left = deployments, list(deployments)
+        self._failure: CallError | None = None  # what the caller gets if nothing is left
+        self._unaffordable: CallError | None = None
+        self._failed: dict[tuple[Deployment, bool], int] = {}  # 429s are counted apart
+        self._health.upstream(deployments[0].upstream).retry_budget.earn(retries.budget)
+
+    def candidates(self) -> list[Deployment]:
+        if not self.left:
+            raise self._failure or self._unaffordable or AssertionError()
+        now = self._clock.monotonic()
+        # With every breaker open, trying is still better than failing unasked.
+        return [each for each in self.left if self._health.model(each).breaker.admits(self, now)] or self.left
+
+    def release(self, keep: Deployment | None = None) -> None:
+        """Gives back the turn to probe any breaker that is half open."""
+        for deployment in self._all:
+            if deployment is not keep:
+                self._health.model(deployment).breaker.release(self)
+
+    def unaffordable(self, candidates: Sequence[Deployment], error: CallError) -> None:
+        if len(candidates) == len(self._all) or error.code not in ("budget_exceeded", "request_too_costly"):
+            raise error
+        # A model that the budget covers is only out for now, which is no reason to stop the run.
+        self.left.remove(candidates[0])
+        self._unaffordable = error
+
+    def congested(self, deployment: Deployment, refusal: Refusal) -> None:
+        self._failure = self._failure or refusal
+        self.left.remove(deployment)
+
+    def failed(
+        self, deployment: Deployment, failure: Failure, gate: BackoffGate, time_left: float, has_fallback: bool
+    ) -> float | None:
+        """How long to wait before trying it again. None: move on."""
+        is_refusal = failure.kind in (Kind.REFUSED, Kind.OVERFLOW)
+        if is_refusal and (deployment is self._all[0] or failure.billing != "nothing"):
+            raise failure
+        if not (is_refusal and self._failure):  # the first model's trouble says more than a stand-in's refusal
+            self._failure = failure
+        if time_left <= 0:
+            raise self._failure or failure
+        key, retries = (deployment, failure.kind == Kind.RATE_LIMITED), self._retries
+        count = self._failed[key] = self._failed.get(key, 0) + 1
+        wait = backoff(count, failure.retry_after, retries, self._health.random)
+        if failure.kind == Kind.RATE_LIMITED:
+            wait = failure.retry_after or max(0.01, wait)
+            # After a longer pause, later callers had better hear this from the provider than wait for it.
+            if wait <= min(time_left, 1e9 if retries.max_wait is None else retries.max_wait):
+                gate.rate_limited(wait)  # pauses everyone who shares this model and key; we then queue with them
+                return 0
+        elif failure.kind in TRANSIENT and count < retries.attempts and wait < time_left:
+            patience = retries.fallback_after if has_fallback else retries.max_wait
+            is_open = has_fallback and not self._health.model(deployment).breaker.is_closed
+            is_worth_it = not is_open and (patience is None or (failure.retry_after or 0) <= patience)
+            if is_worth_it and self._health.upstream(deployment.upstream).retry_budget.spend(retries.budget):
+                return wait
+        out_of_quota = deployment.upstream if failure.kind == Kind.QUOTA else None
+        self.left = [each for each in self.left if each is not deployment and each.upstream is not out_of_quota]
+        return None

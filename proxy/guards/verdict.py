@@ -1,0 +1,112 @@
+"""What guards are given, and what they give back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from proxy.apis.request import Request
+from proxy.budget.accounts import Cap
+from proxy.budget.room import UNSPENT, Balance
+from proxy.core.actions import ActionName, GuardAction
+from proxy.core.chat import Turn
+from proxy.core.errors import CallError
+from proxy.policy.caller import Caller
+from proxy.policy.models import Deployment, Upstream
+from proxy.policy.schema import Rules, Timeouts
+from proxy.runs.conversation import Conversation, Probe
+from proxy.runs.recognise import Recogniser
+from proxy.runs.state import PromptState, State
+from proxy.runs.steps import Step
+
+
+class Run(Struct, frozen=True):
+    """One request in its conversation, as the ledger knew that when the request arrived."""
+
+    caller: Caller
+    request: Request  # as sent
+    recogniser: Recogniser
+    payer: str  # whose key budgets it spends
+    now: float  # by the ledger's clock
+    started: float  # by the monotonic one, for deadlines
+    conversation: Conversation
+    state: State
+    prompt: PromptState
+    caps: Sequence[Cap]
+    balances: Mapping[str, Balance]
+    is_new: bool = False
+    found_by: Probe | None = None
+    is_named: bool = False  # by the caller
+    is_side_call: bool = False  # it only quotes the conversation, as a request for a summary does
+    is_unrecorded: bool = False  # the ledger is away, and the policy fails open
+    is_paused: bool = False  # its agent is
+    openings: int = 0  # equal to this one, lately
+    agent_calls: tuple[int, float] = (0, 0)  # in this minute, and when that ends
+
+    @property
+    def rules(self) -> Rules:
+        return self.caller.profile.rules
+
+    @property
+    def steps(self) -> int:
+        """Model calls so far."""
+        return self.balances.get(self.conversation.id, UNSPENT).steps
+
+    @property
+    def starts_afresh(self) -> bool:
+        """It is new, or an operator has just resumed it."""
+        return self.is_new or self.state.limits.resumes != self.conversation.resumes
+
+
+class NewStep(Struct, frozen=True, gc=False):
+    """A step that no earlier request showed."""
+
+    step: Step | None  # None where there is nothing to judge, as when a person simply answers
+    by_person: bool
+    tool_seconds: float
+
+
+class Room(Struct, frozen=True):
+    """The size to which a request is trimmed."""
+
+    tokens: int | None
+    messages: int | None
+    keep_steps: int
+    key: str  # the policy key to name in a refusal
+
+
+class Trimming(Struct, frozen=True):
+    request: Request  # before it
+    room: Room
+    dropped: Sequence[Turn]
+
+
+class Verdict(Struct, frozen=True):
+    request: Request  # with the guards' edits
+    state: State
+    timeouts: Timeouts
+    deployments: Sequence[Deployment] = ()  # the model asked for, then its fallbacks
+    home: Upstream | None = None  # of the model asked for: the only upstream that may see the caller's key
+    switch_to: Deployment | None = None  # to try before those
+    refusal: CallError | None = None
+    step: Step | None = None  # the latest
+    new_steps: tuple[NewStep, ...] = ()
+    repeats: int = 0  # how many steps back the latest step's like was
+    notes: tuple[str, ...] = ()  # for the model
+    trimming: Trimming | None = None
+    actions: tuple[GuardAction, ...] = ()
+    findings: tuple[str, ...] = ()
+
+    def refused(self, refusal: CallError) -> "Verdict":
+        """The first refusal stands."""
+        return self if self.refusal else replace(self, refusal=refusal)
+
+    def acted(self, name: ActionName, limit: str = "", **changes: Any) -> "Verdict":
+        return replace(self, actions=(*self.actions, GuardAction(name, limit)), **changes)
+
+    def found(self, finding: str) -> "Verdict":
+        return replace(self, findings=(*self.findings, finding))
+
+    def with_state(self, **parts: Any) -> "Verdict":
+        return replace(self, state=replace(self.state, **parts))

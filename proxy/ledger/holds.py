@@ -1,0 +1,160 @@
+"""This proxy's dealings with its ledger: what it holds, what it still owes it, and who waits for room."""
+
+import asyncio
+from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Self
+
+from proxy.budget.charge import Charge
+from proxy.budget.room import Balance, HoldRequest, uncapped
+from proxy.ledger.contract import Found, Grant, Ledger, LedgerUnavailable, Lookup, Save, Settlement
+
+MAX_OWED = 400_000
+
+
+class Hold:
+    """Money reserved for one attempt. Leaving its `with` block settles it, once, at the last charge given."""
+
+    def __init__(self, request: HoldRequest, output_tokens: int, settle: Callable[["Hold", Settlement], None]) -> None:
+        self.request, self.output_tokens, self.nanousd = request, output_tokens, request.nanousd(output_tokens)
+        self._settle, self._settlement = settle, Settlement(request.id)
+
+    def charge(self, charge: Charge, *, is_step: bool = False) -> None:
+        tokens = charge.usage.input + charge.usage.output
+        self._settlement = Settlement(self.request.id, charge.nanousd, tokens, int(is_step))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._settle(self, self._settlement)
+
+
+class Holds:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.held_nanousd = 0
+        self.is_reachable = True
+        self.waiting = 0
+        self._owed: deque[Callable[[], Awaitable[object]]] = deque()  # writes that wait for the ledger to return
+        self._lines: dict[str, OrderedDict[asyncio.Event, None]] = {}
+
+    @property
+    def owed(self) -> int:
+        return len(self._owed)
+
+    async def find(self, lookup: Lookup, *, fails_open: bool) -> Found | None:
+        """None when the ledger is away and the call may go on without it."""
+        try:
+            return await self.ledger.find(lookup) if self.is_reachable or not fails_open else None
+        except LedgerUnavailable:
+            self.is_reachable = False
+            if fails_open:
+                return None
+            raise
+
+    async def take(self, request: HoldRequest) -> tuple[Hold | None, Grant]:
+        try:
+            grant = await self.ledger.hold(request)
+        except LedgerUnavailable:
+            self._owe(partial(self.ledger.settle, Settlement(request.id)))  # perhaps only the answer was lost
+            raise
+        return None if grant.output_tokens is None else self._open(request, grant.output_tokens, self._settle), grant
+
+    def take_unrecorded(self, request: HoldRequest) -> Hold:
+        """Failing open: the call goes ahead, and is charged when the ledger is back."""
+
+        def owe(hold: Hold, settlement: Settlement) -> None:
+            self.held_nanousd -= hold.nanousd
+            self._owe(partial(self.ledger.hold, uncapped(request)), partial(self.ledger.settle, settlement))
+
+        return self._open(request, request.most, owe)
+
+    def _open(self, request: HoldRequest, output_tokens: int, settle: Callable[[Hold, Settlement], None]) -> Hold:
+        hold = Hold(request, output_tokens, settle)
+        self.held_nanousd += hold.nanousd
+        return hold
+
+    def _settle(self, hold: Hold, settlement: Settlement) -> None:
+        def settled(result: asyncio.Future[object]) -> None:
+            self.held_nanousd -= hold.nanousd
+            if result.exception():  # never dropped, or the money would stay held
+                self.is_reachable = False
+                self._owed.append(partial(self.ledger.settle, settlement))
+            for limit in hold.request.limits if self._lines else ():
+                self._wake(limit.account)
+
+        self.ledger.settle(settlement).add_done_callback(settled)
+
+    async def save(self, save: Save) -> dict[str, Balance]:
+        try:
+            return await self.ledger.save(save)
+        except LedgerUnavailable:
+            self._owe(partial(self.ledger.save, save))
+            return {}
+
+    def _owe(self, *writes: Callable[[], Awaitable[object]]) -> None:
+        self.is_reachable = False
+        if len(self._owed) < MAX_OWED:
+            self._owed += writes
+
+    async def upkeep(self) -> int:
+        """Gives what dead proxies' holds were charged."""
+        try:
+            while self._owed:
+                await self._owed[0]()
+                self._owed.popleft()
+            charged = await self.ledger.upkeep()
+        except LedgerUnavailable:
+            self.is_reachable = False
+            return 0
+        self.is_reachable = True
+        return charged
+
+    def waiter(self) -> "Waiter":
+        return Waiter(self)
+
+    def join(self, account: str, event: asyncio.Event) -> None:
+        self._lines.setdefault(account, OrderedDict())[event] = None
+        self.waiting += 1
+
+    def leave(self, account: str, event: asyncio.Event) -> None:
+        self.waiting -= 1
+        del self._lines[account][event]
+        if not self._lines[account]:
+            del self._lines[account]
+        self._wake(account)
+
+    def _wake(self, account: str) -> None:
+        if line := self._lines.get(account):
+            next(iter(line)).set()
+
+    def wake_all(self) -> None:
+        """For room that another proxy freed, or a reload made."""
+        for account in self._lines:
+            self._wake(account)
+
+
+class Waiter:
+    """A call's place in line for room in an account. It keeps the place until its `with` block ends."""
+
+    def __init__(self, holds: Holds) -> None:
+        self._holds = holds
+        self._place: tuple[str, asyncio.Event] | None = None
+
+    async def wait(self, account: str) -> None:
+        """Until the call is first in line and room may have come free."""
+        if not self._place or self._place[0] != account:
+            self.__exit__()
+            self._place = account, asyncio.Event()
+            self._holds.join(*self._place)
+        await self._place[1].wait()
+        self._place[1].clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._place:
+            self._holds.leave(*self._place)

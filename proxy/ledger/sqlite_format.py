@@ -1,0 +1,45 @@
+"""The tables of a SQLite ledger, and how an older one is brought up to date."""
+
+import sqlite3
+
+APPLICATION_ID = 0x4C465553  # "LFUS"
+
+# The format's version is the number of these that have run. Add to the end; never change one that was released.
+MIGRATIONS = [
+    """
+    CREATE TABLE accounts (
+        key TEXT PRIMARY KEY, nanousd INT, tokens INT, steps INT, held_nanousd INT, held_tokens INT, holds INT,
+        expires_at REAL
+    ) WITHOUT ROWID;
+    CREATE TABLE conversations (
+        key TEXT PRIMARY KEY, agent TEXT, label TEXT, opening TEXT, started_at REAL, last_at REAL, expires_at REAL,
+        status TEXT, model TEXT, burn_nanousd INT, halted INT, granted_nanousd INT, resumes INT, as_of REAL,
+        memory BLOB
+    );
+    CREATE INDEX conversations_by_opening ON conversations (opening, started_at);
+    CREATE TABLE marks (
+        key TEXT, taken INT, at REAL, conversation TEXT, uses INT, expires_at REAL,
+        PRIMARY KEY (key, taken, at DESC, conversation)
+    ) WITHOUT ROWID;
+    CREATE TABLE holds (
+        key TEXT PRIMARY KEY, owner TEXT, accounts TEXT, nanousd INT, tokens INT, period TEXT, total TEXT
+    ) WITHOUT ROWID;
+    CREATE TABLE owners (key TEXT PRIMARY KEY, lease_until REAL) WITHOUT ROWID;
+    CREATE TABLE tallies (key TEXT PRIMARY KEY, count INT, expires_at REAL) WITHOUT ROWID;
+    CREATE TABLE paused (key TEXT PRIMARY KEY) WITHOUT ROWID;
+    CREATE TABLE calls (key INTEGER PRIMARY KEY, conversation TEXT, record BLOB, expires_at REAL);
+    CREATE INDEX calls_by_conversation ON calls (conversation);
+    CREATE TABLE totals (key TEXT, name TEXT, value INT, expires_at REAL, PRIMARY KEY (key, name)) WITHOUT ROWID;
+    """,
+    "ALTER TABLE conversations ADD COLUMN prompt BLOB NOT NULL DEFAULT x''",
+]
+
+
+def migrate(db: sqlite3.Connection) -> None:
+    db.execute("BEGIN IMMEDIATE")
+    for migration in MIGRATIONS[db.execute("PRAGMA user_version").fetchone()[0] :]:
+        for statement in migration.split(";"):
+            db.execute(statement)
+    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+    db.execute("COMMIT")

@@ -1,0 +1,50 @@
+"""Handing each call's record to the log, the metrics, the ledger's history, alerts and the capture file."""
+
+import traceback
+
+from msgspec.structs import replace
+
+from proxy.apis.api import ConversationApi
+from proxy.budget.room import UNSPENT
+from proxy.core.clock import Clock
+from proxy.engine.outcome import Outcome
+from proxy.ledger.contract import Ledger
+from proxy.observe import capture
+from proxy.observe.alerts import Alerts
+from proxy.observe.history import HistoryWriter
+from proxy.observe.log import Log
+from proxy.observe.metrics import Metrics
+from proxy.observe.record import CallRecord
+from proxy.observe.runs import Runs
+
+
+class Observer:
+    def __init__(self, ledger: Ledger, clock: Clock, log: Log) -> None:
+        self.log, self.metrics = log, Metrics()
+        self.runs, self.history, self.capture = Runs(self.metrics), HistoryWriter(), capture.CaptureFile()
+        self.alerts = Alerts(ledger, clock, self.metrics, log)
+
+    def called(self, record: CallRecord, outcome: Outcome) -> None:
+        self.metrics.called(record, outcome.attempts)
+        self.log.call(record)
+        if (run := outcome.run) is None:
+            return self.history.count(record)
+        settings = run.caller.settings
+        self.runs.called(record, outcome.balances.get(record.conversation, UNSPENT))
+        if settings.webhooks:
+            self.alerts.called(settings, record, outcome)
+        if settings.capture and isinstance(run.request.api, ConversationApi):
+            secrets = [*settings.secrets, run.caller.key]
+            self.capture.write(settings.capture, capture.line(record, run, outcome.reply, secrets))
+            record = replace(record, texts=capture.step_texts(run.request, outcome.reply, secrets))
+        self.history.add(record, run.conversation.expires_at)
+
+    def bug(self, error: BaseException) -> None:
+        """Where, but not the error's own text, which may quote a prompt."""
+        frames = "".join(traceback.format_tb(error.__traceback__, -6))
+        self.log.say("error", f"a bug in loopfuse: {type(error).__name__}\n{frames}")
+
+    def flush(self, *, wait: bool = False) -> None:
+        if trouble := self.capture.flush(wait=wait):
+            self.log.say("error", trouble)
+        self.log.flush(wait=wait)

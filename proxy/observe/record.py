@@ -1,0 +1,102 @@
+"""The record of one call. It holds no key, and no text from a prompt or reply unless capture is on."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from proxy.apis.api import ConversationApi
+from proxy.core.chat import Reply
+from proxy.core.errors import Stopped
+from proxy.engine.outcome import Outcome
+from proxy.guards.tools import is_final
+from proxy.guards.verdict import Run
+from proxy.policy.settings import NO_AGENT
+from proxy.runs.steps import read_action
+
+NO_MODEL = "none"
+
+
+class CallRecord(Struct, frozen=True, omit_defaults=True):
+    at: float = 0
+    conversation: str = ""
+    step: int = 0
+    agent: str = "default"
+    api: str = ""
+    stream: bool = False
+    model: str = ""  # as asked for
+    label: str = NO_MODEL  # of the model last tried, bounded
+    answered_by: str = ""
+    upstream: str = ""
+    attempts: int = 0
+    outcome: str = "ok"  # or stopped, refused, failed, abandoned, passed
+    status: int = 0
+    code: str = ""
+    reason: str = ""
+    would_stop: str = ""
+    limit: str = ""
+    actions: Sequence[str] = ()
+    findings: Sequence[str] = ()
+    tools: Sequence[str] = ()
+    loop: str = ""
+    repeats: int = 0  # the step before this call was like the one so many steps before it
+    ends_run: bool = False
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    nanousd: int = 0
+    estimated: bool = False
+    price_guessed: bool = False
+    seconds: float = 0
+    first_token_seconds: float = 0
+    overhead_seconds: float = 0
+    texts: dict[str, str] = {}
+
+
+class Timing(Struct, frozen=True, gc=False):
+    at: float  # when the call ended
+    seconds: float
+    waited: float  # of those, on the outside world
+    first_token_seconds: float
+
+
+def record_of(outcome: Outcome, api: str, status: int, timing: Timing, label: str, has_left: bool) -> CallRecord:
+    """`label` is that of the model asked for."""
+    caller, request, run, verdict, error = outcome.caller, outcome.request, outcome.run, outcome.verdict, outcome.error
+    last = outcome.served or (outcome.attempts[-1] if outcome.attempts else None)
+    input_tokens = cached_tokens = output_tokens = 0
+    for usage in [attempt.charge.usage for attempt in outcome.attempts]:
+        input_tokens, output_tokens = input_tokens + usage.input, output_tokens + usage.output
+        cached_tokens += usage.cached
+    tools, is_final = _read_reply(run, outcome.reply) if run and outcome.reply else ((), False)
+    actions, limit = outcome.explanation()
+    return CallRecord(
+        timing.at, run.conversation.id if run else "", run.steps + 1 if run else 0,
+        caller.profile.name if caller else NO_AGENT, api, bool(request and request.stream),
+        request.model if request else "", last.label if last else label,
+        outcome.served.deployment.name if outcome.served else "", last.deployment.upstream.name if last else "",
+        len(outcome.attempts), error.outcome if error else "abandoned" if has_left else "ok", status,
+        code=error.code if error else "",
+        reason=error.message if type(error) is Stopped else "",
+        would_stop=outcome.would_refuse.code if outcome.would_refuse else "",
+        limit=limit, actions=actions or (), findings=outcome.findings, tools=tools or (),
+        loop=verdict.state.loop.kind if verdict else "",
+        repeats=verdict.repeats if verdict else 0,
+        ends_run=outcome.is_new_stop if error else is_final,
+        input_tokens=input_tokens, cached_tokens=cached_tokens, output_tokens=output_tokens, nanousd=outcome.nanousd,
+        estimated=outcome.is_estimated,
+        price_guessed=any([each.deployment.is_guess and each.charge.nanousd for each in outcome.attempts]),
+        seconds=round(timing.seconds, 6),
+        first_token_seconds=timing.first_token_seconds,
+        overhead_seconds=round(max(0.0, timing.seconds - timing.waited), 6),
+    )  # fmt: skip
+
+
+def _read_reply(run: Run, reply: Reply) -> tuple[Sequence[str], bool]:
+    """(the tools that it calls, whether it ends the run)"""
+    if not isinstance(run.request.api, ConversationApi):
+        return (), False
+    action = read_action(reply.text, reply.calls)
+    names = [call.name[:64] for call in action.calls[:8] if call.name]
+    if names and not reply.calls:  # a name read from free text could be any word, unless the prompt offers it
+        names = [name for name in names if any(name in turn.text for turn in run.request.history.opening()[:2])]
+    return names, not run.is_side_call and is_final(reply, action, run.rules.tools)

@@ -1,0 +1,168 @@
+"""From the model that a caller names to the upstreams and prices that serve it."""
+
+import ssl
+import urllib.request
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+from proxy.core.dialects import DIALECTS, Dialect, dialect_of_host
+from proxy.core.errors import Refusal
+from proxy.core.lru import BoundedMap
+from proxy.policy import schema
+from proxy.policy.catalog import Listing, find_listing
+from proxy.policy.document import PolicyError
+from proxy.policy.rates import Price, Rates, flat
+from proxy.policy.schema import Model, Policy, Rate, TokenPrice
+
+DEFAULT_CEILING = 131_072
+
+
+@dataclass(frozen=True, eq=False)
+class Upstream:
+    """A provider's address, with the key and settings that the policy gives it."""
+
+    name: str
+    base_url: str
+    dialect: Dialect
+    apis: tuple[str, ...]
+    key_env: str | None
+    key: str | None
+    price: TokenPrice | None
+    rate: Rate
+    headers: Mapping[str, str]
+    tls: ssl.SSLContext | bool
+    proxy: str | None
+
+    def url(self, path: str, query: str = "", model: str = "") -> str:
+        base, _, own_query = self.base_url.partition("?")
+        base = base.rstrip("/")
+        if self.dialect is DIALECTS["azure"] and "/deployments/" not in base and not base.endswith("/v1"):
+            base = base.removesuffix("/openai") + "/openai"
+            if "api-version=" not in own_query + query:
+                base += "/v1"
+            elif model and path != "/responses":
+                base += f"/deployments/{quote(model, safe='')}"
+        elif self.dialect is not DIALECTS["azure"]:
+            query = "&".join(part for part in query.split("&") if not part.startswith("api-version="))
+        query = own_query if "api-version=" in own_query else "&".join(filter(None, (own_query, query)))
+        return f"{base}{path}?{query}" if query else base + path
+
+
+@dataclass(frozen=True, eq=False)
+class Deployment:
+    """One model on one upstream, and its price."""
+
+    alias: str  # what callers and the policy call it
+    name: str  # what the upstream calls it
+    label: str | None  # a name that is safe in metrics, if it has one
+    upstream: Upstream
+    settings: Model
+    listing: Listing | None
+    fixed_price: Price | None
+    is_guess: bool
+
+    @property
+    def key(self) -> str:
+        return f"{self.upstream.name}/{self.name}"
+
+    @property
+    def is_priced(self) -> bool:
+        return self.fixed_price is not None or self.listing is not None
+
+    @property
+    def window(self) -> int | None:
+        return self.settings.context_window or (self.listing.context_window if self.listing else None)
+
+    @property
+    def ceiling(self) -> int:
+        return self.settings.max_output_tokens or min(self.window or DEFAULT_CEILING, DEFAULT_CEILING)
+
+    def price(self, now: float, tier: str = "") -> Price:
+        return self.fixed_price or (self.listing.price(now, tier) if self.listing else _FREE)
+
+
+def _flat(price: TokenPrice) -> Price:
+    extras = {"cached": price.cached_input, "cache_write": price.cache_write, "reasoning": price.reasoning}
+    return flat(Rates.per_million(price.input, price.output, **extras))
+
+
+_FREE = flat(Rates(0, 0, 0, 0, 0, 0, 0, 0, 0))
+
+
+def _upstream(name: str, stated: schema.Upstream, environment: Mapping[str, str], folder: Path) -> Upstream:
+    by_host = dialect_of_host(stated.base_url) if stated.base_url else name
+    dialect = DIALECTS[stated.dialect or by_host]
+    base_url = stated.base_url or dialect.base_url
+    assert base_url
+    key = environment.get(stated.api_key_env, "").strip() if stated.api_key_env else None
+    if key is not None and not (key and key.isascii() and key.isprintable()):
+        state = "holds characters that no key has" if key else "is not set"
+        raise PolicyError(f"upstreams.{name}.api_key_env: {stated.api_key_env} {state}; export it or put it in .env")
+    try:
+        tls = ssl.create_default_context(cafile=folder / stated.ca_file) if stated.ca_file else True
+    except OSError as error:
+        raise PolicyError(f"upstreams.{name}.ca_file: can't read {stated.ca_file} ({error.strerror})") from None
+    return Upstream(
+        name, base_url, dialect, stated.apis or dialect.apis, stated.api_key_env, key, stated.price,
+        stated.rate, stated.headers, tls, _proxy_for(base_url, environment),
+    )  # fmt: skip
+
+
+def _proxy_for(url: str, environment: Mapping[str, str]) -> str | None:
+    """Resolved once here, as aiohttp's own `trust_env` would look again, in a thread, for every call."""
+    proxies = {
+        name[:-6].lower(): value for name, value in sorted(environment.items()) if name.lower().endswith("_proxy")
+    }
+    parts = urlsplit(url)
+    bypassed = urllib.request.proxy_bypass_environment(parts.netloc, proxies)  # type: ignore[attr-defined]
+    return None if bypassed else proxies.get(parts.scheme) or None
+
+
+class Models:
+    def __init__(self, policy: Policy, environment: Mapping[str, str], folder: Path) -> None:
+        self._policy = policy
+        upstreams = policy.upstreams or {name: schema.Upstream() for name in ("openai", "anthropic")}
+        self.upstreams = {name: _upstream(name, stated, environment, folder) for name, stated in upstreams.items()}
+        self._chains: BoundedMap[tuple[str, str], list[Deployment]] = BoundedMap(1000)
+
+    def default(self, api: str) -> Upstream:
+        for upstream in self.upstreams.values():
+            if api in upstream.apis:
+                return upstream
+        message = f"No upstream speaks the {api} API. Add one, or list {api} under upstreams.*.apis in the policy."
+        raise Refusal("unguarded_endpoint", message, limit="upstreams")
+
+    def chain(self, model: str, api: str) -> list[Deployment]:
+        """The model, then its fallbacks and theirs, leaving out those whose upstream speaks another API."""
+        if chain := self._chains.get((model, api)):
+            return chain
+        deployments: dict[str, Deployment] = {}
+        waiting: list[tuple[str, Upstream | None]] = [(model, None)]
+        for name, inherited in waiting:
+            if name not in deployments:
+                deployments[name] = deployment = self._deployment(name, api, inherited)
+                waiting += [(fallback, deployment.upstream) for fallback in deployment.settings.fallbacks]
+        first, *fallbacks = deployments.values()
+        if api not in first.upstream.apis:
+            message = f"This model's upstream does not speak the {api} API. See upstreams.{first.upstream.name}.apis."
+            raise Refusal("unguarded_endpoint", message, limit=f"upstreams.{first.upstream.name}.apis")
+        usable = [deployment for deployment in fallbacks if api in deployment.upstream.apis and deployment.is_priced]
+        return self._chains.put((model, api), [first, *usable])
+
+    def _deployment(self, alias: str, api: str, inherited: Upstream | None) -> Deployment:
+        listed = self._policy.models.get(alias)
+        settings = listed or Model()
+        if settings.upstream:
+            upstream = self.upstreams[settings.upstream]
+        else:
+            upstream = self.default(api) if listed or not inherited else inherited
+        name = settings.name or alias
+        listing = None if upstream.dialect.self_hosted else find_listing(name, upstream.dialect.catalog)
+        stated = settings.price or (None if listing else upstream.price)
+        price = stated or (None if listing else self._policy.unknown_models.price)
+        label = alias if listed else listing.name if listing else None
+        return Deployment(
+            alias, name, label, upstream, settings, listing, _flat(price) if price else None, price is not stated
+        )

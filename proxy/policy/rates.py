@@ -1,0 +1,105 @@
+"""Usage to money."""
+
+import math
+from decimal import Decimal
+
+from msgspec import Struct
+
+from proxy.core.chat import Usage
+
+
+class Rates(Struct, frozen=True):
+    """Picodollars a token, a search or a request, so that the cheapest published rates are whole numbers."""
+
+    input: int
+    output: int
+    cached: int
+    cache_write: int
+    cache_write_long: int
+    reasoning: int
+    audio_input: int
+    cached_audio: int
+    audio_output: int
+    search: int = 0
+    request: int = 0
+
+    @classmethod
+    def per_million(
+        cls,
+        input: Decimal,
+        output: Decimal,
+        *,
+        cached: Decimal | None = None,
+        cache_write: Decimal | None = None,
+        cache_write_long: Decimal | None = None,
+        reasoning: Decimal | None = None,
+        audio_input: Decimal | None = None,
+        cached_audio: Decimal | None = None,
+        audio_output: Decimal | None = None,
+        thousand_searches: Decimal | None = None,
+        thousand_requests: Decimal | None = None,
+    ) -> "Rates":
+        """From USD a million tokens. A kind of token without a rate of its own costs what its parent kind does."""
+
+        def pico(*choices: Decimal | None) -> int:
+            return math.ceil(next((usd for usd in choices if usd is not None), 0) * 10**6)
+
+        # Both vendors that charge for cache writes charge twice the input rate for the long-lived kind.
+        long_write = input * 2 if cache_write is not None and cache_write > input else cache_write
+        return cls(
+            input=pico(input),
+            output=pico(output),
+            cached=pico(cached, input),
+            cache_write=pico(cache_write, input),
+            cache_write_long=pico(cache_write_long, long_write, input),
+            reasoning=pico(reasoning, output),
+            audio_input=pico(audio_input, input),
+            cached_audio=pico(cached_audio, cached, audio_input, input),
+            audio_output=pico(audio_output, output),
+            search=pico(thousand_searches) * 1000,
+            request=pico(thousand_requests) * 1000,
+        )
+
+    def cost_nanousd(self, usage: Usage) -> int:
+        fresh_audio = max(0, usage.audio_input - usage.cached_audio)
+        pico = (
+            max(0, usage.input - usage.cached - usage.cache_write - fresh_audio) * self.input
+            + max(0, usage.cached - usage.cached_audio) * self.cached
+            + usage.cached_audio * self.cached_audio
+            + fresh_audio * self.audio_input
+            + max(0, usage.cache_write - usage.cache_write_long) * self.cache_write
+            + usage.cache_write_long * self.cache_write_long
+            + max(0, usage.output - usage.reasoning - usage.audio_output) * self.output
+            + usage.reasoning * self.reasoning
+            + usage.audio_output * self.audio_output
+            + usage.searches * self.search
+            + self.request
+        )
+        return -(-pico // 1000)
+
+
+class Price(Struct, frozen=True):
+    """Rates by prompt size. Tiers are cliffs: above a threshold, every token pays the higher rate."""
+
+    tiers: tuple[tuple[int, Rates], ...]  # (input tokens above which it applies, rates), lowest first
+
+    def rates(self, input_tokens: int) -> Rates:
+        return next(rates for above, rates in reversed(self.tiers) if input_tokens > above)
+
+    def dearest(self, input_tokens: int, *, audio: bool, long_cache: bool) -> tuple[int, int]:
+        """(nanodollars for at most this input, nanodollars an output token), whatever kinds the tokens are."""
+        per_input = per_output = fee = 0
+        for above, rates in self.tiers:
+            if input_tokens > above:
+                per_input = max(per_input, rates.input, rates.cached, rates.cache_write)
+                per_output = max(per_output, rates.output, rates.reasoning)
+                fee = max(fee, rates.request)
+                if long_cache:
+                    per_input = max(per_input, rates.cache_write_long)
+                if audio:
+                    per_input, per_output = max(per_input, rates.audio_input), max(per_output, rates.audio_output)
+        return -(-(input_tokens * per_input + fee) // 1000), -(-per_output // 1000)
+
+
+def flat(rates: Rates) -> Price:
+    return Price(((-1, rates),))

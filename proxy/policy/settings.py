@@ -1,0 +1,137 @@
+"""A policy joined with its environment: what a call needs, resolved once. A reload swaps the whole of it."""
+
+import hashlib
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dotenv import dotenv_values
+
+from proxy.core.dialects import dialect_of_host
+from proxy.policy.document import PolicyError
+from proxy.policy.load import parse_policy, read_policy_file
+from proxy.policy.models import Models
+from proxy.policy.schema import Agent, Budget, Policy, Rules, TokenPrice, Upstream, Webhook, overridden
+
+NO_AGENT = "default"
+_SHORTEST_SECRET = 8  # a placeholder such as "none" is no secret, and must not be cut out of replies
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The rules and budgets of one agent, or of callers without one."""
+
+    name: str
+    rules: Rules
+    budgets: tuple[tuple[str, Budget], ...]  # each with the agent that owns it, or ""
+    agent: Agent | None = None
+
+
+def key_digest(key: str) -> str:
+    return hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Settings:
+    def __init__(self, policy: Policy, environment: Mapping[str, str], folder: Path) -> None:
+        self.policy = policy
+        self.models = Models(policy, environment, folder)
+        shared = tuple(("", budget) for budget in policy.budgets)
+        self.default = Profile(NO_AGENT, policy, shared)
+        self.agents: dict[str, Profile] = {}
+        self.by_key: dict[str, Profile] = {}
+        for name, agent in policy.agents.items():
+            own = tuple((name, budget) for budget in agent.budgets)
+            rules = overridden(policy, agent, frozenset(Rules.model_fields))
+            self.agents[name] = profile = Profile(name, rules, shared + own, agent)
+            digest = agent.key_sha256 or (
+                agent.key_env and key_digest(_variable(environment, agent.key_env, f"agents.{name}.key_env"))
+            )
+            if digest and self.by_key.setdefault(digest, profile) is not profile:
+                raise PolicyError(f"agents.{name}: has the same key as {self.by_key[digest].name}; give each its own")
+        self.webhooks: list[tuple[str, Webhook]] = [
+            (hook.url or _variable(environment, hook.url_env or "", "alerts.url_env"), hook) for hook in policy.alerts
+        ]
+        keys = [upstream.key for upstream in self.models.upstreams.values() if upstream.key]
+        self.holds_keys = bool(keys)
+        self.holds_every_key = len(keys) == len(self.models.upstreams)
+        self.secrets = [key for key in keys if len(key) >= _SHORTEST_SECRET]
+        self.capture = folder / Path(policy.capture).expanduser() if policy.capture else None
+        self._secret_bytes = [secret.encode() for secret in self.secrets]
+
+    def scrubbed(self, data: bytes) -> bytes:
+        for secret in self._secret_bytes:
+            data = data.replace(secret, b"[redacted]")
+        return data
+
+    def budgets(self) -> list[tuple[str, Budget]]:
+        return [
+            *self.default.budgets,
+            *(entry for agent in self.agents.values() for entry in agent.budgets if entry[0]),
+        ]
+
+
+def _variable(environment: Mapping[str, str], name: str, key: str) -> str:
+    if value := environment.get(name, "").strip():
+        return value
+    raise PolicyError(f"{key}: {name} is not set; export it or put it in .env")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where settings come from, so that they can be loaded again."""
+
+    path: Path | None = None
+    upstream: str | None = None
+    price: TokenPrice | None = None
+    shadow: bool = False
+    host: str = "127.0.0.1"
+    environment: Mapping[str, str] = field(default_factory=dict)
+    dotenv: Path | None = None
+
+    def read(self) -> bytes:
+        return read_policy_file(self.path) if self.path else b""
+
+    def policy(self, content: bytes) -> Policy:
+        policy = parse_policy(content, str(self.path))
+        upstreams = dict(policy.upstreams)
+        if self.upstream or self.price:
+            if not upstreams:
+                named = {model.upstream for model in policy.models.values() if model.upstream}
+                names = (
+                    sorted(named) or [dialect_of_host(self.upstream).replace("generic", "upstream")]
+                    if self.upstream
+                    else []
+                )
+                upstreams = {name: Upstream() for name in names or ("openai", "anthropic")}
+            flags = {key: value for key, value in (("base_url", self.upstream), ("price", self.price)) if value}
+            for name in list(upstreams)[: 1 if policy.upstreams else None]:
+                upstreams[name] = upstreams[name].model_copy(update=flags)
+        update: dict[str, object] = {"upstreams": upstreams}
+        if self.shadow:
+            agents = {name: agent.model_copy(update={"mode": "shadow"}) for name, agent in policy.agents.items()}
+            update |= {"mode": "shadow", "agents": agents}
+        return policy.model_copy(update=update)
+
+    def variables(self) -> dict[str, str]:
+        from_file = dotenv_values(self.dotenv, encoding="utf-8-sig") if self.dotenv else {}
+        return {name: value for name, value in from_file.items() if value is not None} | dict(self.environment)
+
+    def settings(self, policy: Policy) -> Settings:
+        settings = Settings(policy, self.variables(), self.path.parent if self.path else Path())
+        if settings.holds_keys and not settings.by_key and not is_loopback(self.host):
+            raise PolicyError(
+                f"anyone who can reach {self.host} could spend the provider keys that this policy names. "
+                "Give each agent a key (`loopfuse key new`), or listen on 127.0.0.1"
+            )
+        return settings
+
+    def load(self, content: bytes | None = None) -> Settings:
+        return self.settings(self.policy(self.read() if content is None else content))

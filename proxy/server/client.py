@@ -1,0 +1,120 @@
+"""The HTTP end of one call."""
+
+import asyncio
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+
+from proxy.apis.api import Api
+from proxy.apis.request import Request
+from proxy.core.errors import ClientLeft, Refusal, bad_request
+from proxy.core.json import MAX_BODY_BYTES, parse_request
+from proxy.engine.interrupts import Watch
+from proxy.engine.outcome import Outcome
+from proxy.engine.services import Client, Services
+from proxy.observe.observer import Observer
+from proxy.observe.record import NO_MODEL, CallRecord, Timing, record_of
+from proxy.policy.caller import Caller
+from proxy.policy.settings import Settings
+from proxy.server.auth import authenticate
+from proxy.server.responses import headers_for, whole_response
+
+BODY_PAUSE_SECONDS = 60
+
+
+async def read_body(request: web.BaseRequest) -> bytes:
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise _too_large()
+    content, parts, size = request.content, [], 0
+    try:
+        while not content.at_eof():
+            if not (part := content.read_nowait()):
+                async with asyncio.timeout(BODY_PAUSE_SECONDS):
+                    part = await content.readany()
+            parts.append(part)
+            if (size := size + len(part)) > MAX_BODY_BYTES:
+                raise _too_large()
+    except TimeoutError:
+        raise bad_request("The request body stopped arriving.", "request_timeout", 408) from None
+    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+        raise bad_request(
+            "The request body is cut short, or does not match its Content-Encoding.", "invalid_body"
+        ) from None
+    return b"".join(parts)
+
+
+def _too_large() -> Refusal:
+    return bad_request("The request body is larger than 64 MB.", "request_too_large", 413)
+
+
+class HttpClient(Client):
+    def __init__(
+        self, http: web.BaseRequest, api: Api, agent: str | None, deployment: str, settings: Settings,
+        services: Services, observer: Observer,
+    ) -> None:  # fmt: skip
+        self.http, self.api, self.deployment, self.settings, self.watch = http, api, deployment, settings, Watch()
+        self._agent, self._services, self._observer = agent, services, observer
+        self.response: asyncio.Future[web.StreamResponse] = asyncio.get_running_loop().create_future()
+        self._stream: web.StreamResponse | None = None
+        self._started, self._first_token_seconds = services.clock.monotonic(), 0.0
+
+    def authenticate(self) -> Caller:
+        return authenticate(self.http, self._agent, self.settings)
+
+    async def read(self) -> Request:
+        raw = await read_body(self.http)
+        self._started = self._services.clock.monotonic()
+        if self.deployment and parse_request(raw).get("model") != self.deployment:  # Azure goes by the URL
+            return self.api.request(parse_request(raw) | {"model": self.deployment})
+        return self.api.parse(raw)
+
+    async def start_stream(self, outcome: Outcome, model: str, status: int = 200) -> None:
+        self._first_token_seconds = self._services.clock.monotonic() - self._started if model else 0
+        self._stream = web.StreamResponse(status=status, headers=headers_for(outcome, outcome.headers, model))
+        self._stream.headers["X-Accel-Buffering"] = "no"
+        try:
+            await self._stream.prepare(self.http)
+        except ConnectionError:
+            self.watch.interrupt(ClientLeft())
+
+    async def write(self, data: bytes) -> None:
+        assert self._stream
+        try:
+            await self._stream.write(self.settings.scrubbed(data))
+        except ConnectionError:
+            raise ClientLeft from None
+
+    async def finish(self, outcome: Outcome) -> None:
+        response = await self.respond(outcome)
+        self._observer.called(self.record(outcome, response.status), outcome)
+
+    async def respond(self, outcome: Outcome, status: int = 200) -> web.StreamResponse:
+        if (response := self._stream) is None:
+            response = whole_response(self.api, outcome, status)
+        else:
+            error = outcome.error
+            await self._end(response, outcome, self.api.error_event(error.code, error.message) if error else b"")
+        if not self.response.done():
+            self.response.set_result(response)
+        return response
+
+    async def _end(self, stream: web.StreamResponse, outcome: Outcome, ending: bytes) -> None:
+        """To a client that may have left, or stopped reading."""
+        try:
+            async with asyncio.timeout(
+                outcome.verdict.timeouts.idle if outcome.verdict and not self.watch.reason else 1
+            ):
+                await stream.write_eof(self.settings.scrubbed(outcome.body + ending))
+        except (ConnectionError, TimeoutError):
+            self.abort()
+
+    def abort(self) -> None:
+        if self.http.transport:
+            self.http.transport.abort()
+
+    def record(self, outcome: Outcome, status: int) -> CallRecord:
+        services, verdict, watch = self._services, outcome.verdict, self.watch
+        seconds = services.clock.monotonic() - self._started
+        timing = Timing(services.holds.ledger.now(), seconds, watch.waited, self._first_token_seconds)
+        label = services.model_label(verdict.deployments[0]) if verdict else NO_MODEL
+        return record_of(outcome, self.api.path, status, timing, label, watch.has_left)

@@ -1,0 +1,60 @@
+"""Responses and their headers."""
+
+import math
+from collections.abc import Mapping
+from urllib.parse import quote
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from proxy.apis.api import Api
+from proxy.budget.accounts import tightest
+from proxy.budget.room import UNSPENT
+from proxy.core.json import encode
+from proxy.core.money import usd_text
+from proxy.engine.outcome import Outcome
+from proxy.upstream.client import reply_headers
+from proxy.upstream.failures import Failure
+
+
+def headers_for(outcome: Outcome, upstream: Mapping[str, str], model: str) -> CIMultiDict[str]:
+    run, error, (actions, limit) = outcome.run, outcome.error, outcome.explanation()
+    headers = reply_headers(upstream, outcome.caller.settings.secrets if outcome.caller else ())
+    if run:
+        headers["x-loopfuse-conversation"] = run.conversation.id
+        headers["x-loopfuse-step"] = str(run.steps + 1)
+        headers["x-loopfuse-spent-usd"] = usd_text(outcome.balances.get(run.conversation.id, UNSPENT).nanousd)
+        if left := tightest(run.caps, outcome.balances):
+            headers["x-loopfuse-remaining-usd"] = usd_text(left[0])
+            limit = limit or left[1].key
+    if model:
+        headers["x-loopfuse-model"] = model if model.isascii() else quote(model, safe="/:@")
+    if limit:
+        headers["x-loopfuse-limit"] = limit
+    if actions:
+        headers["x-loopfuse-actions"] = ",".join(actions)
+    if error:
+        headers["x-loopfuse-code"] = error.code
+    if outcome.would_refuse:
+        headers["x-loopfuse-would-stop"] = outcome.would_refuse.code
+    if outcome.is_estimated:
+        headers["x-loopfuse-estimated"] = "true"
+    return headers
+
+
+def whole_response(api: Api, outcome: Outcome, status: int = 200) -> web.Response:
+    error, body, model = outcome.error, outcome.body, outcome.served.deployment.name if outcome.served else ""
+    if error is None or outcome.reply:
+        headers = headers_for(outcome, outcome.headers, model)
+    else:
+        failure = error if isinstance(error, Failure) else None
+        status, headers = error.status, headers_for(outcome, failure.headers if failure else {}, "")
+        body = (failure and failure.body) or encode(api.error_body(status, error.code, error.message))
+        headers["Content-Type"] = "application/json"
+        if outcome.enforced if failure else error.retry_after is None:  # we have retried, or it is no use
+            headers["x-should-retry"] = "false"
+        if error.retry_after is not None:
+            headers.setdefault("Retry-After", str(math.ceil(error.retry_after)))
+    return web.Response(
+        status=status, body=outcome.caller.settings.scrubbed(body) if outcome.caller else body, headers=headers
+    )
