@@ -115,3 +115,12 @@ async def test_every_ending_is_counted(start, provider, clock):
         1,
         1,
     ]
+
+
+async def test_a_reply_says_reasked_only_if_it_was(start, provider):
+    proxy = await start("{tools: {invalid_calls: reask}, conversation: {max_usd: 0.05}}")
+    provider.brain = call("stats")
+    assert ((await proxy.chat(tools=[tool("status")], n=2, max_tokens=50)).actions, len(provider.seen)) == ([""], 1)
+    provider.brain = Say("", call("stats").calls, tokens=1000)
+    unaffordable = await proxy.chat(tools=[tool("status")], max_tokens=1000)
+    assert (unaffordable.status, "reasked" in unaffordable.actions, len(provider.seen)) == (200, False, 2)

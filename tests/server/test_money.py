@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from tests.support.histories import react
 from tests.support.provider import Say, call, error, hang
 from tests.support.proxies import until, user
 
@@ -323,3 +324,19 @@ async def test_an_unreachable_upstream_costs_nothing(start, another_provider):
     assert (answer.status, answer.code) == (502, "upstream_connect")
     assert await proxy.metric("upstream_attempts_total", result="connect_error") == 3
     assert await proxy.spent() == 0
+
+
+@both_ledgers
+@pytest.mark.parametrize("waits_for_usage", [True, False])
+async def test_late_usage_still_keeps_the_next_holds_tight(start, provider, waits_for_usage):
+    proxy, history = await start("conversation: {max_usd: 0.30}"), [user("word " * 4000)]
+    for step in range(20):
+        provider.brain = Say(f"Action: read({step})", fault="late_usage")
+        body = {"model": "big", "messages": history, "stream": True, "max_tokens": 300}
+        async with proxy.http.post(f"{proxy.url}/v1/chat/completions", json=body) as response:
+            if response.status != 200:
+                break
+            await (response.read() if waits_for_usage else response.content.readuntil(b'"stop"'))
+        history = react(history, {"content": f"Action: read({step})"}, f"page {step}")
+    await proxy.idle()
+    assert 0.25e9 < await proxy.spent() == provider.bill <= 0.30e9
