@@ -46,9 +46,7 @@ class Admin:
                 status, body = 200, await handler(request)
             except Refusal as refusal:
                 status, body = refusal.status, {"error": {"code": refusal.code, "message": refusal.message}}
-            return web.Response(
-                status=status, body=encode(body), content_type="application/json", headers={"Cache-Control": "no-store"}
-            )
+            return web.json_response(body=encode(body), status=status, headers={"Cache-Control": "no-store"})
 
         return guarded
 
@@ -79,9 +77,8 @@ class Admin:
 
     async def show(self, request: web.Request) -> Json:
         await self._runtime.observer.history.flush(self._ledger)
-        return await self._row(request) | {
-            "calls": await views.timeline(self._runtime, await self._conversation(request))
-        }
+        row = await self._row(request)
+        return row | {"calls": await views.timeline(self._runtime, await self._conversation(request))}
 
     async def stop(self, request: web.Request) -> Json:
         id = (await self._conversation(request)).id
@@ -104,11 +101,8 @@ class Admin:
         return await self._row(request)
 
     async def pause(self, request: web.Request) -> Json:
-        name, paused, settings = (
-            request.match_info["name"],
-            request.match_info["change"] == "pause",
-            self._runtime.settings,
-        )
+        name, paused = request.match_info["name"], request.match_info["change"] == "pause"
+        settings = self._runtime.settings
         if name not in {settings.default.name, *settings.agents, *await self._ledger.paused_agents()}:
             raise Refusal("not_found", "The policy has no agent of that name.", status=404)
         await self._ledger.pause(name, paused)

@@ -1,9 +1,9 @@
 """The dashboard's files. They hold no data: the page asks the admin API for it."""
 
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 _FILES = {
     "": ("index.html", "text/html"),
@@ -22,7 +22,7 @@ _HEADERS = {
 
 
 def add_page(app: web.Application) -> None:
-    def serve(name: str, kind: str) -> Callable[[web.Request], Awaitable[web.Response]]:
+    def serve(name: str, kind: str) -> Handler:
         body = (Path(__file__).parent / "static" / name).read_bytes()
 
         async def handler(request: web.Request) -> web.Response:

@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from proxy.admin.report import OUTCOMES
 from proxy.budget.accounts import budget_prefix, conversation_caps, day_name, window_of
+from proxy.budget.room import Balance
 from proxy.core.json import Json
 from proxy.core.money import NANO
 from proxy.guards.loops import WHAT
@@ -36,59 +37,50 @@ class Serving(Protocol):
 
 
 async def conversation_rows(runtime: Serving, conversations: list[Conversation]) -> list[Json]:
-    ledger, settings = runtime.ledger, runtime.settings
-    now, rows = ledger.now(), []
-    money = {
-        c.id: conversation_caps(c, settings.agents.get(c.agent, settings.default).rules.conversation, None, now)[
-            -1
-        ].limit
-        for c in conversations
-    }
-    balances = await ledger.balances([*money, *(limit.account for limit in money.values())])
+    settings, now, caps = runtime.settings, runtime.ledger.now(), {}
     for c in conversations:
-        balance, state, cap = balances[c.id], unpack(c.state)[0], money[c.id]
-        is_stopped = c.halted or c.status not in ("running", "finished")
-        rows.append(
-            {
-                "id": c.id,
-                "label": c.label,
-                "agent": c.agent,
-                "model": c.model,
-                "status": "stopped" if is_stopped else c.status,
-                "code": "stopped_by_operator" if c.halted else c.status if is_stopped else None,
-                "reason": state.stop.message if state.stop and is_stopped and not c.halted else None,
-                "looping": WHAT[state.loop.kind] if state.loop.nudged and state.limits.resumes == c.resumes else None,
-                "steps": balance.steps,
-                "tokens": balance.tokens,
-                "spent_usd": balance.nanousd / NANO,
-                "held_usd": balance.held_nanousd / NANO,
-                "calls_in_flight": balance.holds,
-                "max_usd": None if cap.max_nanousd is None else cap.max_nanousd / NANO,
-                "burn_usd_per_minute": round(c.burn_at(now)) / NANO,
-                "started_at": c.started_at,
-                "last_at": c.last_at,
-                "idle_seconds": max(0, round(now - c.last_at)),
-            }
-        )
-    return rows
+        limits = settings.agents.get(c.agent, settings.default).rules.conversation
+        caps[c.id] = conversation_caps(c, limits, None, now)[-1].limit
+    balances = await runtime.ledger.balances([*caps, *(cap.account for cap in caps.values())])
+    return [_row(c, balances[c.id], caps[c.id].max_nanousd, now) for c in conversations]
+
+
+def _row(c: Conversation, balance: Balance, max_nanousd: int | None, now: float) -> Json:
+    state, is_stopped = unpack(c.state)[0], c.halted or c.status not in ("running", "finished")
+    return {
+        "id": c.id,
+        "label": c.label,
+        "agent": c.agent,
+        "model": c.model,
+        "status": "stopped" if is_stopped else c.status,
+        "code": "stopped_by_operator" if c.halted else c.status if is_stopped else None,
+        "reason": state.stop.message if state.stop and is_stopped and not c.halted else None,
+        "looping": WHAT[state.loop.kind] if state.loop.nudged and state.limits.resumes == c.resumes else None,
+        "steps": balance.steps,
+        "tokens": balance.tokens,
+        "spent_usd": balance.nanousd / NANO,
+        "held_usd": balance.held_nanousd / NANO,
+        "calls_in_flight": balance.holds,
+        "max_usd": None if max_nanousd is None else max_nanousd / NANO,
+        "burn_usd_per_minute": round(c.burn_at(now)) / NANO,
+        "started_at": c.started_at,
+        "last_at": c.last_at,
+        "idle_seconds": max(0, round(now - c.last_at)),
+    }
 
 
 async def timeline(runtime: Serving, conversation: Conversation) -> list[Json]:
     stored = await runtime.ledger.calls(conversation.id, TIMELINE_CALLS)
-    calls = sorted(
-        (call for call in map(_decode_call, stored) if call.at >= conversation.started_at), key=lambda call: call.at
-    )
+    calls = [call for call in map(_decode_call, stored) if call.at >= conversation.started_at]
+    calls.sort(key=lambda call: call.at)
     # A step is judged when its result arrives, which is with the call after the one that made it.
     repeating = {call.step - 1 - back for call in calls if call.repeats for back in (0, call.repeats)}
-    return [
-        {key: value for key, value in asdict(call).items() if key not in ("nanousd", "label", "conversation")}
-        | {
-            "cost_usd": call.nanousd / NANO,
-            "repeating": call.step in repeating and call.outcome == "ok",
-            "why": WHAT.get(call.loop),
-        }
-        for call in calls
-    ]
+    rows = []
+    for call in calls:
+        row = {key: value for key, value in asdict(call).items() if key not in ("nanousd", "label", "conversation")}
+        is_repeating = call.step in repeating and call.outcome == "ok"
+        rows.append(row | {"cost_usd": call.nanousd / NANO, "repeating": is_repeating, "why": WHAT.get(call.loop)})
+    return rows
 
 
 async def budget_uses(runtime: Serving) -> list[Json]:
@@ -102,10 +94,8 @@ async def budget_uses(runtime: Serving) -> list[Json]:
             {"of": name.removeprefix(prefix), "spent_usd": b.nanousd / NANO, "held_usd": b.held_nanousd / NANO}
             for name, b in found[:20]
         ]
-        spent, cap = (
-            found[0][1].nanousd / NANO if found else 0,
-            None if budget.max_usd is None else float(budget.max_usd),
-        )
+        spent = found[0][1].nanousd / NANO if found else 0
+        cap = None if budget.max_usd is None else float(budget.max_usd)
         uses.append(
             {
                 "name": budget.name,
@@ -131,35 +121,22 @@ async def overview(runtime: Serving) -> Json:
     paused, upstreams = await ledger.paused_agents(), []
     for name, upstream in settings.models.upstreams.items():
         health = runtime.health.upstream(upstream)
-        upstreams.append(
-            {
-                "name": name,
-                "attempts": health.attempts,
-                "failure_share": round(health.failure_share, 3),
-                "seconds": round(health.seconds, 3),
-                "open_breakers": runtime.health.open_breakers(name),
-            }
-        )
+        lately = {"failure_share": round(health.failure_share, 3), "seconds": round(health.seconds, 3)}
+        breakers = runtime.health.open_breakers(name)
+        upstreams.append({"name": name, "attempts": health.attempts, **lately, "open_breakers": breakers})
 
     def sum_today(*what: str) -> int:
         return sum(value for name, value in totals[today].items() if name.rpartition("\t")[2] in what)
 
+    spent = sum_today("nanousd") / NANO
+    minutes, agents = range(minute - 59, minute + 1), sorted({settings.default.name, *settings.agents, *paused})
     return {
         "now": now,
         "mode": settings.policy.mode,
         "capture": settings.capture is not None,
-        "today": {
-            "spent_usd": sum_today("nanousd") / NANO,
-            "calls": sum_today(*OUTCOMES),
-            "stops": sum_today("stopped"),
-        },
-        "spend_by_minute": [
-            {"at": at * 60, "usd": by_minute.get(str(at), 0) / NANO} for at in range(minute - 59, minute + 1)
-        ],
+        "today": {"spent_usd": spent, "calls": sum_today(*OUTCOMES), "stops": sum_today("stopped")},
+        "spend_by_minute": [{"at": at * 60, "usd": by_minute.get(str(at), 0) / NANO} for at in minutes],
         "budgets": await budget_uses(runtime),
         "upstreams": upstreams,
-        "agents": [
-            {"name": name, "paused": name in paused}
-            for name in sorted({settings.default.name, *settings.agents, *paused})
-        ],
+        "agents": [{"name": name, "paused": name in paused} for name in agents],
     }

@@ -24,53 +24,27 @@ def _status(conversation: Any) -> str:
 @click.option("--sort", type=click.Choice(["burn", "recent", "spend"]), help="Default: burn; with --all, recent.")
 @click.option("--limit", default=50, type=click.IntRange(1, 500), show_default=True)
 @click.option("--offset", default=0, type=click.IntRange(0))
-def ps(
-    remote: Remote,
-    as_json: bool,
-    everything: bool,
-    agent: str | None,
-    status: str | None,
-    sort: str | None,
-    limit: int,
-    offset: int,
-) -> None:
+def ps(remote: Remote, as_json: bool, everything: bool, sort: str | None, **filters: Any) -> None:
     """List conversations, the fastest spender first."""
-    answer = remote.ask(
-        "GET",
-        "conversations",
-        sort=sort or ("recent" if everything else "burn"),
-        agent=agent,
-        status=status,
-        active_within=None if everything else ACTIVE_SECONDS,
-        limit=limit,
-        offset=offset,
-    )
+    sort, within = sort or ("recent" if everything else "burn"), None if everything else ACTIVE_SECONDS
+    answer = remote.ask("GET", "conversations", sort=sort, active_within=within, **filters)
     if as_json:
         print_json(answer)
-    elif not answer["conversations"]:
-        click.echo(
-            "No conversations match."
-            if everything
-            else "Nothing matches in the last ten minutes; --all shows older ones."
-        )
-    else:
-        rows = [
-            (
-                c["id"][:8] if sys.stdout.isatty() else c["id"],
-                c["agent"],
-                c["model"],
-                _status(c),
-                c["steps"],
-                money(c["spent_usd"]),
-                money(c["burn_usd_per_minute"]),
-                f"{c['idle_seconds']}s",
-                c["label"],
-            )
-            for c in answer["conversations"]
-        ]
+    elif answer["conversations"]:
+        rows = [_cells(conversation) for conversation in answer["conversations"]]
         print_table(("ID", "AGENT", "MODEL", "STATUS", ">STEPS", ">SPENT", ">$/MIN", ">IDLE", "NAME"), rows)
         if answer["next_offset"]:
             click.echo(f"There are more: add --offset {answer['next_offset']}")
+    elif everything:
+        click.echo("No conversations match.")
+    else:
+        click.echo("Nothing matches in the last ten minutes; --all shows older ones.")
+
+
+def _cells(c: Any) -> tuple[object, ...]:
+    id = c["id"][:8] if sys.stdout.isatty() else c["id"]
+    spent, burn = money(c["spent_usd"]), money(c["burn_usd_per_minute"])
+    return id, c["agent"], c["model"], _status(c), c["steps"], spent, burn, f"{c['idle_seconds']}s", c["label"]
 
 
 def _about(remote: Remote, method: str, id: str, action: str = "", body: object = None) -> Any:
@@ -80,13 +54,11 @@ def _about(remote: Remote, method: str, id: str, action: str = "", body: object 
     except NotFound:
         recent = remote.ask("GET", "conversations", limit=500)["conversations"]
         matches = [c["id"] for c in recent if c["label"] == id or (len(id) >= 4 and c["id"].startswith(id))]
-        if len(matches) > 1:
-            raise click.ClickException(f"that could be any of {', '.join(matches[:10])}") from None
-        if not matches:
-            raise click.ClickException(
-                "there is no such conversation; `loopfuse ps --all --json` gives whole ids"
-            ) from None
-        return remote.ask(method, f"conversations/{matches[0]}{action}", body)
+    if len(matches) > 1:
+        raise click.ClickException(f"that could be any of {', '.join(matches[:10])}")
+    if not matches:
+        raise click.ClickException("there is no such conversation; `loopfuse ps --all --json` gives whole ids")
+    return remote.ask(method, f"conversations/{matches[0]}{action}", body)
 
 
 @remote_command
@@ -102,20 +74,17 @@ def show(remote: Remote, as_json: bool, id: str) -> None:
     click.echo(printable(f"{c['id']} ({c['agent']}): {_status(c)}, {used}"))
     if c["reason"] or c["looping"]:
         click.echo(c["reason"] or f"Flagged as looping: it {c['looping']}.")
-    rows = [
-        (
-            call["step"],
-            call["answered_by"],
-            ", ".join(call["tools"]),
-            call["input_tokens"],
-            call["output_tokens"],
-            "~" * call["estimated"] + money(call["cost_usd"]),
-            f"{call['seconds']:.2f}s",
-            " ".join(filter(None, [call["code"], "repeats" * call["repeating"], *call["actions"], *call["findings"]])),
-        )
-        for call in c["calls"]
-    ]
+    rows = []
+    for call in c["calls"]:
+        tools, tokens = ", ".join(call["tools"]), (call["input_tokens"], call["output_tokens"])
+        cost, took = "~" * call["estimated"] + money(call["cost_usd"]), f"{call['seconds']:.2f}s"
+        guards = filter(None, [call["code"], "repeats" * call["repeating"], *call["actions"], *call["findings"]])
+        rows.append((call["step"], call["answered_by"], tools, *tokens, cost, took, " ".join(guards)))
     print_table((">STEP", "MODEL", "TOOL", ">IN", ">OUT", ">COST", ">TIME", "GUARDS"), rows)
+
+
+def _change_agent(remote: Remote, agent: str | None, change: str) -> Any:
+    return remote.ask("POST", f"agents/{quote(agent or '', safe='')}/{change}")
 
 
 def _one_of(id: str | None, agent: str | None) -> None:
@@ -129,9 +98,7 @@ def _one_of(id: str | None, agent: str | None) -> None:
 def stop(remote: Remote, as_json: bool, id: str | None, agent: str | None) -> None:
     """Stop a conversation, and end its calls in flight."""
     _one_of(id, agent)
-    answer = (
-        _about(remote, "POST", id, "/stop") if id else remote.ask("POST", f"agents/{quote(agent or '', safe='')}/pause")
-    )
+    answer = _about(remote, "POST", id, "/stop") if id else _change_agent(remote, agent, "pause")
     if as_json:
         print_json(answer)
     else:
@@ -147,15 +114,12 @@ def resume(remote: Remote, as_json: bool, id: str | None, agent: str | None, add
     _one_of(id, agent)
     if agent and add_usd is not None:
         raise click.UsageError("--add-usd is for a conversation; an agent's budgets are in the policy")
-    if id:
-        answer = _about(remote, "POST", id, "/resume", {"add_usd": str(add_usd)} if add_usd else {})
-    else:
-        answer = remote.ask("POST", f"agents/{quote(agent or '', safe='')}/resume")
+    body = {"add_usd": str(add_usd)} if add_usd else {}
+    answer = _about(remote, "POST", id, "/resume", body) if id else _change_agent(remote, agent, "resume")
     if as_json:
         print_json(answer)
     elif id and answer["max_usd"] is not None:
-        click.echo(
-            f"Resumed {answer['id']}, with {money(max(0, answer['max_usd'] - answer['spent_usd']))} of its cap left."
-        )
+        left = max(0, answer["max_usd"] - answer["spent_usd"])
+        click.echo(f"Resumed {answer['id']}, with {money(left)} of its cap left.")
     else:
         click.echo(f"Resumed {answer.get('id', agent)}.")

@@ -44,16 +44,11 @@ def check(file: Path, probe: bool) -> None:
     with options.explained():
         policy = load_policy(file)
         click.echo(f"{file} is valid.\n{summary.aligned(summary.limits_lines(policy))}")
-        named = [
-            *(upstream.api_key_env for upstream in policy.upstreams.values()),
-            *(agent.key_env for agent in policy.agents.values()),
-        ]
-        if unset := [name for name in named if name and not os.environ.get(name)]:
-            click.echo(
-                summary.aligned(
-                    [("note", f"serving it needs these variables, which are not set here: {', '.join(unset)}")]
-                )
-            )
+        named = [upstream.api_key_env for upstream in policy.upstreams.values()]
+        named += [agent.key_env for agent in policy.agents.values()]
+        if unset := ", ".join(name for name in named if name and not os.environ.get(name)):
+            note = f"serving it needs these variables, which are not set here: {unset}"
+            click.echo(summary.aligned([("note", note)]))
         if probe:
             settings = Source(file, environment=options.OWN_ENVIRONMENT, dotenv=Path(options.DOTENV)).settings(policy)
             if not asyncio.run(_probe_all(list(settings.models.upstreams.values()))):
@@ -63,9 +58,8 @@ def check(file: Path, probe: bool) -> None:
 async def _probe_all(upstreams: list[Upstream]) -> bool:
     async with client.new_session() as session:
         results = await asyncio.gather(*(_probe(session, upstream) for upstream in upstreams))
-    click.echo(
-        summary.aligned([("upstream", f"{e.name}: {text}") for e, (_, text) in zip(upstreams, results, strict=True)])
-    )
+    lines = [("upstream", f"{each.name}: {text}") for each, (_, text) in zip(upstreams, results, strict=True)]
+    click.echo(summary.aligned(lines))
     return all(works for works, _ in results)
 
 
@@ -82,17 +76,13 @@ async def _probe(session: aiohttp.ClientSession, upstream: Upstream) -> tuple[bo
     except client.CONNECTION_ERRORS as error:
         return False, f"no answer ({type(error).__name__}); check its base_url"
     took = f"{(time.monotonic() - start) * 1000:.0f} ms"
-    if response.status in (401, 403):
-        return (
-            (False, f"refused the key in {upstream.key_env} ({took})")
-            if upstream.key
-            else (True, f"reachable, and wants callers' keys ({took})")
-        )
-    return (
-        (True, f"ok ({took})")
-        if response.status < 300
-        else (False, f"answered with status {response.status} ({took}); check its base_url")
-    )
+    if response.status < 300:
+        return True, f"ok ({took})"
+    if response.status not in (401, 403):
+        return False, f"answered with status {response.status} ({took}); check its base_url"
+    if upstream.key:
+        return False, f"refused the key in {upstream.key_env} ({took})"
+    return True, f"reachable, and wants callers' keys ({took})"
 
 
 @click.command()

@@ -23,9 +23,8 @@ DEFAULT_URL = "http://127.0.0.1:8787"
 class Remote:
     def __init__(self, url: str | None, ledger: str | None) -> None:
         port, running = os.environ.get("LOOPFUSE_PORT"), token.running_here()
-        self.url = (url or (port and f"http://127.0.0.1:{port}") or next(iter(running), DEFAULT_URL)).removesuffix(
-            "/v1"
-        )
+        url = url or (f"http://127.0.0.1:{port}" if port else next(iter(running), DEFAULT_URL))
+        self.url = url.removesuffix("/v1")
         self._is_local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")
         self._token = os.environ.get(token.VARIABLE, "").strip()
         if not self._token:
@@ -55,11 +54,8 @@ class Remote:
                 f"the proxy at {self.url} has another admin token; set {token.VARIABLE}, or give its --ledger"
             )
         if response.is_error:
-            raise (
-                NotFound(answer["error"]["message"])
-                if response.status_code == 404
-                else click.ClickException(answer["error"]["message"])
-            )
+            kind = NotFound if response.status_code == 404 else click.ClickException
+            raise kind(answer["error"]["message"])
         return answer
 
 
@@ -95,16 +91,11 @@ def print_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
     shown = [at for at in range(len(columns)) if any(str(row[at]) for row in rows)]
     for at in shown:
-        is_number = columns[at].startswith(">")
-        widest = max(len(columns[at].lstrip(">")), *(len(str(row[at])) for row in rows))
+        title, is_number = columns[at].lstrip(">"), columns[at].startswith(">")
         # On a narrow terminal only words give way, never an amount or an id.
-        is_whole = is_number or columns[at] == "ID"
-        table.add_column(
-            columns[at].lstrip(">"),
-            justify="right" if is_number else "left",
-            no_wrap=is_whole,
-            min_width=widest if is_whole else None,
-        )
+        is_whole = is_number or title == "ID"
+        width = max(len(title), *(len(str(row[at])) for row in rows)) if is_whole else None
+        table.add_column(title, justify="right" if is_number else "left", no_wrap=is_whole, min_width=width)
     for row in rows:
         table.add_row(*(Text(printable(row[at])) for at in shown))
     console = Console()

@@ -42,10 +42,8 @@ def replay(file: Path, policy: Path | None, as_json: bool) -> None:
 
 async def _play(file: Path, player: Player) -> list[Result]:
     console, results = Console(stderr=True, markup=False, highlight=False, soft_wrap=True), []
-    with (
-        file.open("rb") as stream,
-        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
-    ):
+    progress = Progress(console=console, transient=True, disable=not console.is_terminal)
+    with file.open("rb") as stream, progress:
         task = progress.add_task("Replaying", total=file.stat().st_size or None)
         for recording in read_recordings(stream, lambda problem: console.print(f"{file}: skipped {problem}")):
             if result := await player.play(recording):
@@ -67,9 +65,8 @@ def _summarise(results: list[Result]) -> None:
     nudged = sum(bool(result.nudges) and not result.code for result in results)
     cost, guarded = sum(result.nanousd for result in results), sum(result.guarded_nanousd for result in results)
     saved = 1 - guarded / cost if cost else 0
-    click.echo(
-        f"{len(results):,} runs: {len(stopped):,} stopped{f' ({codes})' if codes else ''}, {nudged:,} only nudged."
-    )
+    causes = f" ({codes})" if codes else ""
+    click.echo(f"{len(results):,} runs: {len(stopped):,} stopped{causes}, {nudged:,} only nudged.")
     click.echo(f"Cost {dollars(cost)} as recorded, {dollars(guarded)} under this policy: {saved:.0%} saved.")
     if cut := sum(result.cut_short for result in results):
         click.echo(f"Replies that a cap would have cut short: {cut:,}. Their runs might not have gone on as recorded.")

@@ -8,16 +8,8 @@ import click
 
 from proxy.cli.remote import Remote, money, print_json, print_table, remote_command
 
-_FIGURES = (
-    "calls",
-    "success_rate",
-    "input_tokens",
-    "output_tokens",
-    "cost_usd",
-    "mean_seconds",
-    "p95_seconds",
-    "stops",
-)
+_TIMES = ("mean_seconds", "p95_seconds")
+_FIGURES = ("calls", "success_rate", "input_tokens", "output_tokens", "cost_usd", *_TIMES, "stops")
 
 
 @remote_command
@@ -55,15 +47,7 @@ def _plain(number: float | None) -> str:
 
 
 def _cells(name: str, row: Any) -> tuple[str, ...]:
-    times = ("" if row[key] is None else f"{row[key]:.2f}s" for key in ("mean_seconds", "p95_seconds"))
+    times = ("" if row[key] is None else f"{row[key]:.2f}s" for key in _TIMES)
     rate = "" if row["success_rate"] is None else f"{row['success_rate']:.1%}"
-    return (
-        name,
-        f"{row['calls']:,}",
-        rate,
-        f"{row['input_tokens']:,}",
-        f"{row['output_tokens']:,}",
-        money(row["cost_usd"]),
-        *times,
-        f"{row['stops']:,}",
-    )
+    tokens = f"{row['input_tokens']:,}", f"{row['output_tokens']:,}"
+    return name, f"{row['calls']:,}", rate, *tokens, money(row["cost_usd"]), *times, f"{row['stops']:,}"

@@ -69,11 +69,10 @@ def _earlier_upstreams(price: TokenPrice | None) -> dict[str, Upstream]:
             raise PolicyError(f"{name}: {error}") from None
 
     openai, anthropic = earlier("OPENAI_BASE_URL", "OPENAI_API_BASE"), earlier("ANTHROPIC_BASE_URL")
+    anthropic = anthropic and anthropic.removesuffix("/v1") + "/v1"
     return {
         "openai": Upstream(base_url=openai or DIALECTS["openai"].base_url, apis=("chat", "responses"), price=price),
-        "anthropic": Upstream(
-            base_url=anthropic and anthropic.removesuffix("/v1") + "/v1", apis=("messages",), price=price
-        ),
+        "anthropic": Upstream(base_url=anthropic, apis=("messages",), price=price),
     }
 
 
@@ -85,12 +84,10 @@ class _WholeRun(Budget):
 def _capped(policy: Policy, cap: Decimal | None, *, is_built_in: bool) -> Policy:
     whole = _WholeRun(name="run", scope="all", window="total", max_usd=cap)
     if is_built_in:  # whose own caps must not undercut the one asked for
-        return policy.model_copy(
-            update={"budgets": (whole,), "conversation": policy.conversation.model_copy(update={"max_usd": None})}
-        )
-    return policy.model_copy(
-        update={"budgets": (whole, *(budget for budget in policy.budgets if budget.name != "run"))}
-    )
+        uncapped = policy.conversation.model_copy(update={"max_usd": None})
+        return policy.model_copy(update={"budgets": (whole,), "conversation": uncapped})
+    others = (budget for budget in policy.budgets if budget.name != "run")
+    return policy.model_copy(update={"budgets": (whole, *others)})
 
 
 class _Notes(Log):
@@ -135,10 +132,8 @@ def _environment(url: str) -> dict[str, str]:
     own = options.OWN_ENVIRONMENT
     added = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_BASE": f"{url}/v1", "ANTHROPIC_BASE_URL": url}
     if any(name.lower() in ("http_proxy", "all_proxy") for name in own):
-        added |= {
-            name: ",".join(filter(None, (own.get(name) or own.get(name.swapcase()), "127.0.0.1")))
-            for name in ("NO_PROXY", "no_proxy")
-        }
+        for name in ("NO_PROXY", "no_proxy"):
+            added[name] = ",".join(filter(None, (own.get(name) or own.get(name.swapcase()), "127.0.0.1")))
     return own | added
 
 

@@ -74,23 +74,17 @@ async def _serve(source: Source, port: int, location: str | None) -> None:
             url = await stack.enter_async_context(serving(runtime, source.host, port))
         except OSError as error:
             cause = "the address is already in use" if error.errno == errno.EADDRINUSE else error.strerror
-            raise click.ClickException(
-                f"can't listen on {source.host}:{port}: {cause}; change --port or --host"
-            ) from None
+            message = f"can't listen on {source.host}:{port}: {cause}; change --port or --host"
+            raise click.ClickException(message) from None
         stack.enter_context(token.announced(url, token_path))
         where = token.VARIABLE if os.environ.get(token.VARIABLE) else token_path
         # Only a person's terminal gets the token; anything else may be a log.
-        link = f"{url}/dashboard" + (
-            f"#token={quote(admin_token)}" if sys.stdout.isatty() else f" (its token is in {where})"
-        )
+        way_in = f"#token={quote(admin_token)}" if sys.stdout.isatty() else f" (its token is in {where})"
         lines = [("base_url", f"{url}/v1"), *summary.upstream_lines(settings), *summary.limits_lines(settings.policy)]
         if not source.path and Path(options.POLICY_FILE).exists():
             warnings.append(f"{options.POLICY_FILE} is here but not in use; add --policy {options.POLICY_FILE}")
-        lines += [
-            ("policy", str(source.path or "built in")),
-            ("ledger", str(ledger_path(location) or "Redis")),
-            ("dashboard", link),
-        ]
+        lines += [("policy", str(source.path or "built in")), ("ledger", str(ledger_path(location) or "Redis"))]
+        lines.append(("dashboard", f"{url}/dashboard{way_in}"))
         lines += [("note", note) for note in (*summary.advice(settings), *warnings)]
         click.echo(f"loopfuse is ready.\n{summary.aligned(lines)}")
         if source.path:

@@ -12,17 +12,13 @@ from proxy.policy.values import duration_text
 
 
 def limits_lines(policy: Policy) -> list[tuple[str, str]]:
-    lines = [("mode", "shadow: calls are metered and reported, but nothing is changed or refused")] * (
-        policy.mode == "shadow"
-    )
+    lines = []
+    if policy.mode == "shadow":
+        lines.append(("mode", "shadow: calls are metered and reported, but nothing is changed or refused"))
     lines.append(("each run", _run_limits(policy)))
     lines += [("budget", _budget(budget)) for budget in policy.budgets if budget.max_usd is not None]
-    lines.append(
-        (
-            "loops",
-            f"looked for, at {policy.loops.sensitivity} sensitivity" if policy.loops.enabled else "not looked for",
-        )
-    )
+    loops = f"looked for, at {policy.loops.sensitivity} sensitivity" if policy.loops.enabled else "not looked for"
+    lines.append(("loops", loops))
     if policy.agents:
         lines.append(("agents", ", ".join(policy.agents)))
     return lines
@@ -58,11 +54,8 @@ def advice(settings: Settings) -> list[str]:
     notes, policy = [], settings.policy
     for index, upstream in enumerate(settings.models.upstreams.values()):
         has_prices = upstream.price or any(model.price for model in policy.models.values())
-        if (
-            (upstream.dialect.self_hosted or _is_local(upstream.base_url))
-            and not has_prices
-            and (guess := policy.unknown_models.price)
-        ):
+        is_local = upstream.dialect.self_hosted or _is_local(upstream.base_url)
+        if is_local and not has_prices and (guess := policy.unknown_models.price):
             fix = "--price IN,OUT (0,0 if it is free)" if index == 0 else f"upstreams.{upstream.name}.price"
             notes.append(
                 f"this local upstream has no price, so unknown models count as ${guess.input} in "

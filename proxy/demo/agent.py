@@ -44,9 +44,8 @@ async def solve(http: httpx.AsyncClient, base_url: str, model: str, task: str) -
     run = Run()
     messages = [{"role": "system", "content": PROMPT}, {"role": "user", "content": task}]
     for _ in range(MAX_STEPS):
-        response = await http.post(
-            f"{base_url}/chat/completions", json={"model": model, "messages": messages, "max_tokens": 200}
-        )
+        body = {"model": model, "messages": messages, "max_tokens": 200}
+        response = await http.post(f"{base_url}/chat/completions", json=body)
         if response.is_error:
             run.error = response.json()["error"]["code"]
             break
@@ -56,9 +55,6 @@ async def solve(http: httpx.AsyncClient, base_url: str, model: str, task: str) -
         if not action:
             run.answer = thinking.rpartition("Final Answer:")[2].strip()
             break
-        observation = TOOLS[action[1]](action[2])
-        messages += [
-            {"role": "assistant", "content": thinking},
-            {"role": "user", "content": f"Observation: {observation}"},
-        ]
+        observation = f"Observation: {TOOLS[action[1]](action[2])}"
+        messages += [{"role": "assistant", "content": thinking}, {"role": "user", "content": observation}]
     return run

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-from collections import Counter
 
 from aiohttp import web
 
@@ -31,7 +30,7 @@ class Provider:
     def __init__(self) -> None:
         self.bill_nanousd = 0
         self.most_seconds = 0.0  # of pretended thinking
-        self._busy: Counter[str] = Counter()
+        self._turned_away: set[str] = set()
         self.app = web.Application()
         self.app.router.add_post("/v1/chat/completions", self._complete)
 
@@ -39,12 +38,12 @@ class Provider:
         body = await request.json()
         texts = [message["content"] for message in body["messages"]]
         task, observations = texts[1], [text.removeprefix("Observation: ") for text in texts[3::2]]
-        if "rush hour" in task and len(observations) == 1 and not self._busy[task]:
-            self._busy[task] = 1
+        if "rush hour" in task and len(observations) == 1 and task not in self._turned_away:
+            self._turned_away.add(task)
             error = {"message": "Rate limit reached. Try again in 1s.", "code": "rate_limit_exceeded"}
             return web.json_response({"error": error}, status=429, headers={"Retry-After": "1"})
-        if len(observations) == 0:
-            self._busy[task] = 0
+        if not observations:
+            self._turned_away.discard(task)
         await asyncio.sleep(random.uniform(0.4, 1) * self.most_seconds)
         text = _script(task, observations)
         usage = {"prompt_tokens": sum(map(len, texts)) // 4, "completion_tokens": len(text) // 4}
@@ -52,8 +51,7 @@ class Provider:
         self.bill_nanousd += usage["prompt_tokens"] * inward + usage["completion_tokens"] * outward
         if not body.get("stream"):
             choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
-            return web.json_response(
-                {"object": "chat.completion", "model": body["model"], "choices": [choice], "usage": usage}
-            )
+            reply = {"object": "chat.completion", "model": body["model"], "choices": [choice], "usage": usage}
+            return web.json_response(reply)
         chunk = {"choices": [{"index": 0, "delta": {"content": text}, "finish_reason": "stop"}], "usage": usage}
         return web.Response(text=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", content_type="text/event-stream")

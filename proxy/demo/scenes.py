@@ -87,12 +87,10 @@ class Stage:
         await asyncio.gather(*map(repeat, SCENES))
 
     async def _stream_once(self) -> None:
-        texts = ("Answer briefly.", f"Which city is larger? ({secrets.token_hex(2)})")
-        messages = [{"role": role, "content": text} for role, text in zip(("system", "user"), texts, strict=True)]
-        await self.http.post(
-            f"{self.url}/agents/analyst/v1/chat/completions",
-            json={"model": "small", "stream": True, "messages": messages},
-        )
+        question = f"Which city is larger? ({secrets.token_hex(2)})"
+        messages = [{"role": "system", "content": "Answer briefly."}, {"role": "user", "content": question}]
+        body = {"model": "small", "stream": True, "messages": messages}
+        await self.http.post(f"{self.url}/agents/analyst/v1/chat/completions", json=body)
 
 
 @asynccontextmanager
@@ -106,10 +104,8 @@ async def stage(port: int) -> AsyncIterator[Stage]:
         with TemporaryDirectory(prefix="loopfuse-demo-") as folder:
             settings = Settings(parse_policy(POLICY.replace("URL", f'"{provider_url}"').encode()), {}, Path(folder))
             runtime = Runtime(settings, SqliteLedger(in_memory(), clock), clock, Log(None), secrets.token_urlsafe(12))
-            async with (
-                serving(runtime, "127.0.0.1", port) as url,
-                httpx.AsyncClient(trust_env=False, timeout=60) as http,
-            ):
+            http = httpx.AsyncClient(trust_env=False, timeout=60)
+            async with serving(runtime, "127.0.0.1", port) as url, http:
                 yield Stage(provider, provider_url, runtime, url, http)
     finally:
         await runner.cleanup()

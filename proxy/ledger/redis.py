@@ -79,9 +79,8 @@ class RedisLedger(Ledger):
                         f"this Redis holds a ledger of another format, likely from a newer loopfuse; this one reads "
                         f"up to {FORMAT}. Upgrade loopfuse, or choose another database"
                     )
-                await self._redis.set(
-                    f"{PREFIX}format", FORMAT
-                )  # older records are brought up to date as they are read
+                # Older records are brought up to date as they are read.
+                await self._redis.set(f"{PREFIX}format", FORMAT)
                 self._script = await self._redis.script_load(_SCRIPT)
                 await self._run("balances", [])
                 return await self._settings_warnings()
@@ -106,9 +105,8 @@ class RedisLedger(Ledger):
 
     def _run(self, operation: str, arguments: object, *values: bytes) -> "asyncio.Future[Any]":
         future = asyncio.get_running_loop().create_future()
-        self._queue.append(
-            ((operation, encode(arguments), repr(self._clock.now()) if self._clock else "", *values), future)
-        )
+        now = repr(self._clock.now()) if self._clock else ""
+        self._queue.append(((operation, encode(arguments), now, *values), future))
         if self._sender is None:
             self._sender = asyncio.create_task(self._send_all())
         return future
@@ -157,11 +155,9 @@ class RedisLedger(Ledger):
 
     async def find(self, lookup: Lookup) -> Found:
         stored, balances, probe, is_new, counts, paused = await self._run("find", lookup, _pack(lookup.new))
-        conversation = _conversation(stored) if stored else lookup.new
+        conversation, prompt = (_conversation(stored), stored[5]) if stored else (lookup.new, b"")
         counts = [(count, float(ends_at)) for count, ends_at in counts]
-        return Found(
-            conversation, _balances(balances), probe, bool(is_new), counts, bool(paused), stored[5] if stored else b""
-        )
+        return Found(conversation, _balances(balances), probe, bool(is_new), counts, bool(paused), prompt)
 
     async def hold(self, request: HoldRequest) -> Grant:
         granted, balances, blocked_by, halted = await self._run("hold", (request, self._owner))

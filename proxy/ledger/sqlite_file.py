@@ -21,9 +21,8 @@ def _connect(path: Path, timeout: float) -> sqlite3.Connection:
 def _inspect(path: Path) -> None:
     """Read-only, so that a file we refuse is left as it was."""
     with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True, timeout=5)) as db:
-        application, version = (
-            db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
-        )
+        (application,) = db.execute("PRAGMA application_id").fetchone()
+        (version,) = db.execute("PRAGMA user_version").fetchone()
         if application != APPLICATION_ID and db.execute("SELECT 1 FROM sqlite_master").fetchone():
             raise LedgerUnusable(
                 f"{path} is another program's database, not a loopfuse ledger; choose another --ledger"

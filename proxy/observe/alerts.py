@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 MOST_PENDING = 1000
 RETRY_DELAYS = (1, 4, 15, 60)
-_REMEMBERED_SECONDS = 35 * 86400
+_KEPT_SECONDS = 35 * 86400
 _QUIET_SECONDS = 300  # between two alerts about one breaker
 
 
@@ -50,12 +50,11 @@ class Alerts:
             self._raise(settings, "overrun", attempt.hold.id, text, details, 60)
         if isinstance(error := outcome.error, Stopped) and outcome.run and outcome.is_new_stop:
             # A shared budget that runs out stops every conversation under it, and that is one event.
-            key = (
-                error.stop.cap or f"{record.conversation} {error.code} {record.step} {outcome.run.conversation.resumes}"
-            )
+            this_stop = f"{record.conversation} {error.code} {record.step} {outcome.run.conversation.resumes}"
             text = f"Conversation {record.conversation} of agent {agent} was stopped: "
             text += f"{error.code} ({error.limit}), on {record.model}."
-            self._raise(settings, "stop", key, text, about | {"code": error.code, "limit": error.limit})
+            details = about | {"code": error.code, "limit": error.limit}
+            self._raise(settings, "stop", error.stop.cap or this_stop, text, details)
 
     def breaker_open(self, settings: Settings, upstream: str, model: str) -> None:
         text = f"The breaker for {model} on upstream {upstream} is open; calls go to its fallbacks."
@@ -64,13 +63,7 @@ class Alerts:
         self._raise(settings, "breaker_open", f"{upstream} {model}", text, details, _QUIET_SECONDS)
 
     def _raise(
-        self,
-        settings: Settings,
-        event: AlertEvent,
-        key: str,
-        text: str,
-        details: Json,
-        seconds: float = _REMEMBERED_SECONDS,
+        self, settings: Settings, event: AlertEvent, key: str, text: str, details: Json, seconds: float = _KEPT_SECONDS
     ) -> None:
         hooks = [(url, hook.format) for url, hook in settings.webhooks if not hook.events or event in hook.events]
         key, now = f"alert/{event}/{key}", self._ledger.now()

@@ -22,10 +22,9 @@ class Log:
         if self._readable:
             self._add(_readable(record).encode())
         else:  # the encoder leaves out defaults, and these two should always be there
-            defaults = (record.outcome == "ok") * b'"outcome":"ok",' + (
-                record.agent == "default"
-            ) * b'"agent":"default",'
-            self._add(b'{"event":"call",' + defaults + _encode(record)[1:])
+            outcome = b'"outcome":"ok",' * (record.outcome == "ok")
+            agent = b'"agent":"default",' * (record.agent == "default")
+            self._add(b'{"event":"call",' + outcome + agent + _encode(record)[1:])
 
     def say(self, level: str, message: str) -> None:
         if self._readable:
@@ -55,22 +54,12 @@ def _coloured(word: str) -> str:
 
 
 def _readable(record: CallRecord) -> str:
-    parts = [
-        _clock(record.at),
-        _coloured(record.outcome),
-        f"{record.conversation} #{record.step}" if record.conversation else record.api,
-    ]
-    parts += [record.agent] * (record.agent != "default") + [record.answered_by or record.model]
+    call = f"{record.conversation} #{record.step}" if record.conversation else record.api
+    parts = [_clock(record.at), _coloured(record.outcome), call]
+    parts += [record.agent * (record.agent != "default"), record.answered_by or record.model]
     if record.input_tokens:
-        parts.append(
-            f"{record.input_tokens}+{record.output_tokens} tokens {'~' * record.estimated}{dollars(record.nanousd)}"
-        )
-    parts += [
-        "(price guessed)" * record.price_guessed,
-        f"{record.seconds:.2f}s",
-        *record.actions,
-        *record.findings,
-        record.code or record.would_stop,
-    ]
-    parts.append(f"[{record.limit}]" * bool(record.limit))
+        cost = "~" * record.estimated + dollars(record.nanousd)
+        parts.append(f"{record.input_tokens}+{record.output_tokens} tokens {cost}")
+    parts += ["(price guessed)" * record.price_guessed, f"{record.seconds:.2f}s", *record.actions, *record.findings]
+    parts += [record.code or record.would_stop, f"[{record.limit}]" * bool(record.limit)]
     return " ".join(filter(None, parts))

@@ -24,12 +24,8 @@ class Runs:
     def called(self, record: CallRecord, balance: Balance) -> None:
         was_running = self._running.pop(record.conversation, None)
         if record.ends_run:
-            self._ended(
-                "stopped" if record.outcome == "stopped" else "finished",
-                record.agent,
-                balance.nanousd,
-                balance.steps,
-            )
+            ending = "stopped" if record.outcome == "stopped" else "finished"
+            self._ended(ending, record.agent, balance.nanousd, balance.steps)
         elif record.outcome != "stopped" and (was_running or record.api not in ("/embeddings", "/completions")):
             self._running[record.conversation] = record.at, record.agent, balance.nanousd, balance.steps
             if len(self._running) > MOST_FOLLOWED:

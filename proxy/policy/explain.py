@@ -10,11 +10,7 @@ from pydantic_core import ErrorDetails
 from proxy.policy.document import KeyPath
 from proxy.policy.schema import Policy, Section
 
-_EXAMPLES: dict[str | int, str] = {
-    "loops": "{enabled: false}",
-    "price": "{input: 0, output: 0}",
-    "retries": "{attempts: 3}",
-}
+_EXAMPLES = {"loops": "{enabled: false}", "price": "{input: 0, output: 0}", "retries": "{attempts: 3}"}
 _MONEY_WORDS = re.compile("cost|dollar|spend|budget")
 
 
@@ -39,7 +35,7 @@ def explain(error: ErrorDetails) -> tuple[KeyPath, str]:
         choices = re.findall(r"'(\w+)'", str(error["ctx"]["expected"]))
         return path, f"'{str(given)[:40]}' is not an option; {suggestion(str(given), choices)}"
     if kind in ("model_type", "dict_type"):
-        if example := _EXAMPLES.get(path[-1] if path else ""):
+        if example := _EXAMPLES.get(str(path[-1]) if path else ""):
             return path, f"expected a section, such as {example}"
         return path, "expected a section of `key: value` lines, indented, with a space after each colon"
     if kind.startswith("bool"):

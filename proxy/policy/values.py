@@ -96,9 +96,8 @@ def parse_base_url(value: object) -> str:
 def _variable_name(value: str) -> str:
     name = value.strip().removeprefix("$").strip("{}")
     # Never echoed: the likely mistake is a key pasted where its variable's name belongs.
-    if not re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.ASCII) or (
-        len(name) > 30 and name not in (name.upper(), name.lower())
-    ):
+    looks_like_key = len(name) > 30 and name not in (name.upper(), name.lower())
+    if looks_like_key or not re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.ASCII):
         raise ValueError("expected the name of an environment variable, such as OPENAI_API_KEY, not the key itself")
     return name
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from proxy.apis.request import Request
 from proxy.budget.charge import price_of
-from proxy.core.chat import Usage
+from proxy.core.chat import Reply, Usage
 from proxy.core.clock import Clock
 from proxy.core.errors import Refusal, Stopped
 from proxy.core.lru import BoundedMap
@@ -25,7 +25,7 @@ from proxy.ledger.sqlite_database import in_memory
 from proxy.policy.caller import Caller
 from proxy.policy.schema import Agent, Context, Policy, Rate, overridden
 from proxy.policy.settings import Settings
-from proxy.replay.recordings import Recording
+from proxy.replay.recordings import Exchange, Recording
 from proxy.upstream.failures import Failure, Kind
 from proxy.upstream.health import Health
 
@@ -42,6 +42,17 @@ class Result:
     nanousd: int = 0  # as recorded
     guarded_nanousd: int = 0
     route: str = ""
+
+    def add(self, outcome: Outcome, recorded: Reply | None) -> None:
+        self.guarded_nanousd += outcome.nanousd
+        self.nudges += outcome.has("nudged")
+        self.cut_short += bool(outcome.reply and recorded and outcome.reply.truncated > recorded.truncated)
+        if outcome.verdict and recorded and recorded.usage:
+            self.route = outcome.verdict.state.routing.route
+        if (error := outcome.error) and not isinstance(error, Failure):
+            self.stopped_at, self.code, self.why = self.requests, error.code, error.limit
+            if error.limit == "loops" and outcome.verdict:
+                self.why = outcome.verdict.state.loop.kind.replace("_", " ")
 
 
 class _RecordedClock(Clock):
@@ -68,27 +79,15 @@ class _RecordedClient(Client):
 
 def replayable(policy: Policy) -> Settings:
     """Nothing is sent, so no key need be at hand. Left out too is all that would ask a model something new."""
-    calm = {
-        "mode": "enforce",
-        "on_stop": "error",
-        "on_failure": "error",
-        "context": Context().model_dump(),
-        "tools": {"invalid_calls": "count", "min_steps": None},
-    }
-    calm |= {"loops": {"openings_per_minute": None}}
-    update = {
-        "upstreams": {
-            name: each.model_copy(update={"api_key_env": None, "ca_file": None, "rate": Rate()})
-            for name, each in policy.upstreams.items()
-        },
-        "agents": {
-            name: overridden(agent, Agent.model_validate(calm | {"key_env": None, "requests_per_minute": None}))
-            for name, agent in policy.agents.items()
-        },
-    }
-    return Settings(
-        overridden(policy, Policy.model_validate(calm | {"alerts": ()})).model_copy(update=update), {}, Path()
-    )
+    calm: dict[str, object] = {"mode": "enforce", "on_stop": "error", "on_failure": "error"}
+    calm |= {"tools": {"invalid_calls": "count", "min_steps": None}, "loops": {"openings_per_minute": None}}
+    calm["context"] = Context().model_dump()
+    offline = {"api_key_env": None, "ca_file": None, "rate": Rate()}
+    upstreams = {name: upstream.model_copy(update=offline) for name, upstream in policy.upstreams.items()}
+    calm_agent = Agent.model_validate(calm | {"key_env": None, "requests_per_minute": None})
+    agents = {name: overridden(agent, calm_agent) for name, agent in policy.agents.items()}
+    policy = overridden(policy, Policy.model_validate(calm | {"alerts": ()}))
+    return Settings(policy.model_copy(update={"upstreams": upstreams, "agents": agents}), {}, Path())
 
 
 class Player:
@@ -106,62 +105,38 @@ class Player:
             profile = dataclasses.replace(profile, budgets=())
         result = Result(recording.id) if is_whole else self.captured.setdefault(recording.id, Result(recording.id))
         session = f"run {next(self._runs)}" if is_whole else f"captured {recording.id}"
-        for self._exchange in recording.exchanges:
-            caller = Caller(
-                self._settings,
-                profile,
-                recording.payer or "",
-                session=session,
-                is_side_call=self._exchange.is_side_call,
-            )
-            await self._play(_RecordedClient(caller, self._exchange.request), result)
+        caller = Caller(self._settings, profile, recording.payer or "", session=session)
+        for exchange in recording.exchanges:
+            self._exchange, self._clock.time = exchange, exchange.arrived_at or self._now
+            if result.stopped_at is None:
+                client = _RecordedClient(replace(caller, is_side_call=exchange.is_side_call), exchange.request)
+                await handle(self._services, client)
+                result.add(client.outcome, exchange.reply)
+            result.requests += 1
+            with suppress(Refusal):
+                result.nanousd += self._recorded_cost(exchange, result.route)
         return result if is_whole else None
 
-    async def _play(self, client: _RecordedClient, result: Result) -> None:
-        exchange = self._exchange
-        self._clock.time = exchange.arrived_at or self._now
-        if result.stopped_at is None:
-            await handle(self._services, client)
-            outcome = client.outcome
-            result.guarded_nanousd += outcome.nanousd
-            result.nudges += outcome.has("nudged")
-            result.cut_short += bool(
-                outcome.reply and exchange.reply and outcome.reply.truncated > exchange.reply.truncated
-            )
-            if (error := outcome.error) and not isinstance(error, Failure):
-                result.stopped_at, result.code, result.why = result.requests, error.code, error.limit
-                if error.limit == "loops" and outcome.verdict:
-                    result.why = outcome.verdict.state.loop.kind.replace("_", " ")
-        result.requests += 1
-        if exchange.reply and exchange.reply.usage:
-            with suppress(Refusal):
-                deployment = self._settings.models.chain(
-                    self._model(client.outcome, result), exchange.request.api.name
-                )[0]
-                result.nanousd += price_of(exchange.reply.usage, deployment, self._clock.time)
-
-    def _model(self, outcome: Outcome, result: Result) -> str:
-        """The one asked for, which for an alias is the one that its route chose."""
-        result.route = outcome.verdict.state.routing.route if outcome.verdict else result.route
-        model = self._exchange.request.model
-        return (
-            result.route
-            if result.route and any(route.alias == model for route in self._settings.policy.routes)
-            else model
-        )
+    def _recorded_cost(self, exchange: Exchange, route: str) -> int:
+        """On the model asked for, which for an alias is the one that its route chose."""
+        request, usage = exchange.request, exchange.reply.usage if exchange.reply else None
+        if not usage:
+            return 0
+        is_routed = route and any(rule.alias == request.model for rule in self._settings.policy.routes)
+        deployment = self._settings.models.chain(route if is_routed else request.model, request.api.name)[0]
+        return price_of(usage, deployment, self._clock.time)
 
     async def _send(self, order: Order, watch: Watch) -> Received:
-        exchange, reply = self._exchange, self._exchange.reply
-        self._clock.time = exchange.ended_at or self._clock.time
+        request, reply = order.request, self._exchange.reply
+        self._clock.time = self._exchange.ended_at or self._clock.time
         if reply is None:
             return Received(error=Failure(Kind.REFUSED, 502, "The recorded call got no reply."), billing="nothing")
-        if (usage := reply.usage) and order.sending.model != self._settings.models.chain(
-            order.request.model, order.request.api.name
-        )[0].name:
+        usage = reply.usage
+        if usage and order.sending.model != self._settings.models.chain(request.model, request.api.name)[0].name:
             reply = replace(reply, usage=(usage := replace(usage, reported_nanousd=None)))  # that was another model's
         if usage and usage.output > order.most_tokens and order.sending.limit is not None:
             reply = replace(reply, truncated=True, usage=_cut(usage, order.most_tokens))
-        ran_away = order.request.stream and order.caller.rules.loops.enabled and repeats_itself(reply.text)
+        ran_away = request.stream and order.caller.rules.loops.enabled and repeats_itself(reply.text)
         return Received(reply, error=Stopped(RUNAWAY) if ran_away else None)
 
 

@@ -79,18 +79,10 @@ def read_recordings(file: BufferedReader, complain: Callable[[str], None]) -> It
 
 def recording_of(record: Json, number: int) -> Recording:
     if "capture" not in record:
-        id = record.get("id")
-        body = {
-            "model": as_text(record.get("model")) or "unrecorded",
-            "messages": record.get("messages"),
-            "tools": record.get("tools"),
-        }
-        whole = CHAT.request(body)
-        return Recording(
-            id if isinstance(id, str | int) else f"line {number}",
-            _exchanges(whole, whole.turns),
-            as_text(record.get("agent")),
-        )
+        id, model = record.get("id"), as_text(record.get("model")) or "unrecorded"
+        whole = CHAT.request({"model": model, "messages": record.get("messages"), "tools": record.get("tools")})
+        name = id if isinstance(id, str | int) else f"line {number}"
+        return Recording(name, _exchanges(whole, whole.turns), as_text(record.get("agent")))
     if record["capture"] != capture.FORMAT:
         raise ValueError(f"this loopfuse reads capture format {capture.FORMAT}; upgrade it")
     call = msgspec.convert(record, _Captured)
@@ -106,10 +98,7 @@ def recording_of(record: Json, number: int) -> Recording:
 
 def _exchanges(whole: Request, turns: Sequence[Turn]) -> Iterator[Exchange]:
     """Such a run has no usage, so tokens are estimated from sizes."""
-    sizes = (
-        len(turn.text.encode()) + sum(len(call.name) + len(call.arguments) for call in turn.calls) + 30
-        for turn in turns
-    )
+    sizes = (len(t.text.encode()) + sum(len(call.name) + len(call.arguments) for call in t.calls) + 30 for t in turns)
     before = list(accumulate(sizes, initial=len(encode(whole.body.fields.get("tools") or ""))))
     for start in reversed([step.start for step in steps_backwards(turns)]):
         usage = Usage(before[start] // _BYTES_PER_TOKEN, (before[start + 1] - before[start]) // _BYTES_PER_TOKEN)

@@ -57,13 +57,7 @@ _WRONG_FIELD = re.compile(
 )
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,12})?) ?(ms|h|m|s)")
 _TRY_AGAIN = re.compile(r"(?:try again|retry) (?:in|after) ((?:\d{1,9}(?:\.\d{1,12})? ?(?:ms|h|m|s)){1,4})")
-_STATUS_BY_TYPE = {
-    "rate_limit": 429,
-    "overloaded": 529,
-    "invalid_request": 400,
-    "invalid_prompt": 400,
-    "authentication": 401,
-}
+_STATUS_BY_TYPE = {"rate_limit": 429, "overloaded": 529, "invalid_(request|prompt)": 400, "authentication": 401}
 _LONGEST_WAIT = 30 * 86400
 
 
@@ -72,9 +66,8 @@ def from_response(status: int, raw: bytes, headers: Mapping[str, str], now: floa
     body = as_dict(parsed[0] if type(parsed) is list and parsed else parsed)
     error = body.get("error", body)
     if 300 <= status < 400:
-        return Failure(
-            Kind.REFUSED, 502, "The upstream answered with a redirect, which is never followed. Check its base_url."
-        )
+        message = "The upstream answered with a redirect, which is never followed. Check its base_url."
+        return Failure(Kind.REFUSED, 502, message)
     if not body:
         error = f"The upstream answered with HTTP status {status} and a body that is not a JSON error."
         error += " Check its base_url, which usually ends in /v1." * (status in (404, 405))
@@ -84,7 +77,7 @@ def from_response(status: int, raw: bytes, headers: Mapping[str, str], now: floa
 def from_error_in_reply(error: Json, now: float) -> Failure:
     """Under status 200, so generation had begun and may be billed."""
     code, names = error.get("code"), f"{error.get('type')} {error.get('code')}"
-    named = next((status for name, status in _STATUS_BY_TYPE.items() if name in names), 502)
+    named = next((status for pattern, status in _STATUS_BY_TYPE.items() if re.search(pattern, names)), 502)
     return _classify(code if type(code) is int and 400 <= code < 600 else named, error, {}, now, began=True)
 
 

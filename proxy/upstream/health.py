@@ -46,9 +46,8 @@ class Health:
         return self._upstreams.get(upstream.name) or self._upstreams.setdefault(upstream.name, UpstreamHealth())
 
     def model(self, deployment: Deployment) -> ModelHealth:
-        return self._models.obtain(
-            (deployment.upstream.name, deployment.upstream.base_url, deployment.name), ModelHealth
-        )
+        upstream = deployment.upstream
+        return self._models.obtain((upstream.name, upstream.base_url, deployment.name), ModelHealth)
 
     def backoff_gate(self, deployment: Deployment, key: str) -> BackoffGate:
         return self._gates.obtain((deployment.upstream.name, deployment.name, key), lambda: BackoffGate(self._clock))

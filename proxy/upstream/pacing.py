@@ -30,8 +30,8 @@ class Gate(ABC):
     @abstractmethod
     def _admit(self, now: float, tokens: int) -> None: ...
 
-    def _admitted_in_vain(self, tokens: int) -> None:  # noqa: B027
-        pass
+    def leave(self, unused_tokens: int) -> None:  # noqa: B027
+        """For a gate that counts the calls that are open."""
 
     def try_enter(self, tokens: int) -> bool:
         now = self._clock.monotonic()
@@ -56,8 +56,8 @@ class Gate(ABC):
                 self.waiting -= 1
                 if not line:
                     del self._lines[conversation]
-            elif not place[0].cancelled():
-                self._admitted_in_vain(tokens)
+            elif not place[0].cancelled():  # it was admitted in vain
+                self.leave(tokens)
             if not self._lines:
                 self._wake(anew=True)
             raise
@@ -109,9 +109,6 @@ class RateGate(Gate):
         if self.rate.tokens_per_minute:
             self._next_tokens = max(now, self._next_tokens) + 60 * tokens / self.rate.tokens_per_minute
 
-    def _admitted_in_vain(self, tokens: int) -> None:
-        self.leave(tokens)
-
     def leave(self, unused_tokens: int) -> None:
         self._open -= 1
         if self.rate.tokens_per_minute:
@@ -151,17 +148,17 @@ class BackoffGate(Gate):
         assert self._window
         since, seconds = self._window
         sent = [moment for moment in self._sent if moment >= since]
-        if len(sent) == self._sent.maxlen:
-            seconds = max(0.01, sent[-1] - sent[0]) if self._rejected < len(sent) / 2 else seconds
+        if len(sent) == self._sent.maxlen and self._rejected < len(sent) / 2:
+            seconds = max(0.01, sent[-1] - sent[0])
         accepted = len(sent) - self._rejected
         before = self._rate_at(now) if now - self._resumed_at < self.CALM_SECONDS else None
         rate = 0.97 * accepted / seconds
         if before is not None and before > 4 * rate:  # it was not what held calls back, so it tells us nothing
             before = None
         self._unsure = before is None and accepted < self._ENOUGH_TO_JUDGE
-        self._rate = max(
-            2 if self._unsure else 0.05, rate if before is None else min(0.95 * before, max(rate, 0.8 * before))
-        )
+        if before is not None:
+            rate = min(0.95 * before, max(rate, 0.8 * before))
+        self._rate = max(2 if self._unsure else 0.05, rate)
         self._window, self._resumed_at = None, now
 
     def _rate_at(self, now: float) -> float | None:

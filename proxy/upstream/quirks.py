@@ -32,9 +32,8 @@ class Quirks:
         return True
 
     def learn_stream_options(self, failure: Failure) -> bool:
-        if failure.status not in (400, 422) or not (
-            "stream_options" in failure.text or "include_usage" in failure.text
-        ):
+        is_named = "stream_options" in failure.text or "include_usage" in failure.text
+        if failure.status not in (400, 422) or not is_named:
             return False
         self.refuses_stream_options = True
         return True
