@@ -9,21 +9,12 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from proxy.apis.fields import wrong_type
 from proxy.apis.request import Body, Request
 from proxy.apis.sse import EventSplitter, event_data
 from proxy.core.chat import Attachment, Reply, Usage
 from proxy.core.dialects import Dialect
-from proxy.core.json import (
-    Json,
-    as_dict,
-    as_text,
-    encode,
-    parse_parts,
-    parse_reply,
-    split_array,
-    split_request,
-    wrong_type,
-)
+from proxy.core.json import Json, as_dict, as_text, encode, parse_parts, parse_reply, split_array, split_request
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 

@@ -10,24 +10,13 @@ from msgspec.structs import replace
 from proxy.apis import sse
 from proxy.apis.api import ConversationApi, Sending, StreamReader, messages_of, read_content
 from proxy.apis.chat_dialects import adapt_to_dialect
+from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
 from proxy.apis.openai_usage import read_usage
 from proxy.apis.request import Body, Request
 from proxy.core.chat import NO_MEDIA, Reply, Role, ToolCall, Turn, Usage
 from proxy.core.dialects import Dialect
-from proxy.core.json import (
-    Json,
-    as_dict,
-    as_dicts,
-    as_json_text,
-    as_text,
-    encode,
-    model_name,
-    optional,
-    parse_reply,
-    whole_number,
-    wrong_type,
-)
+from proxy.core.json import Json, as_dict, as_dicts, as_json_text, as_text, encode, parse_reply
 
 LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 _ROLES: dict[str, Role] = {

@@ -8,24 +8,12 @@ from msgspec.structs import replace
 
 from proxy.apis import sse
 from proxy.apis.api import ConversationApi, Sending, StreamReader, messages_of, read_content
+from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
 from proxy.apis.request import Body, Request
 from proxy.core.chat import Reply, ToolCall, Turn, Usage
 from proxy.core.dialects import Dialect
-from proxy.core.json import (
-    Json,
-    as_count,
-    as_dict,
-    as_dicts,
-    as_json_text,
-    as_text,
-    encode,
-    model_name,
-    optional,
-    parse_reply,
-    whole_number,
-    wrong_type,
-)
+from proxy.core.json import Json, as_count, as_dict, as_dicts, as_json_text, as_text, encode, parse_reply
 
 _LEAST_THINKING_BUDGET = 1024
 _ERROR_TYPES = {

@@ -11,25 +11,13 @@ from msgspec.structs import replace
 
 from proxy.apis import sse
 from proxy.apis.api import ConversationApi, Sending, StreamReader, read_content
+from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
 from proxy.apis.openai_usage import read_usage
 from proxy.apis.request import Body, Request
 from proxy.core.chat import Reply, ToolCall, Turn, Usage
 from proxy.core.dialects import Dialect
-from proxy.core.json import (
-    Json,
-    as_dict,
-    as_dicts,
-    as_json_text,
-    as_text,
-    encode,
-    model_name,
-    optional,
-    parse_reply,
-    split_array,
-    whole_number,
-    wrong_type,
-)
+from proxy.core.json import Json, as_dict, as_dicts, as_json_text, as_text, encode, parse_reply, split_array
 
 _NO_BACKGROUND = "loopfuse can't meter background responses. Send the call without 'background'."
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")

@@ -1,6 +1,7 @@
 """The caps that apply to one call, and the ledger accounts behind them."""
 
 import calendar
+import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -112,5 +113,9 @@ def warnings(
     caps: Sequence[Cap], balances: Mapping[str, Balance], limits: ConversationLimits
 ) -> list[tuple[Cap, float]]:
     """The caps that have reached a share in `warn_at`, with the highest such share."""
-    levels = [(cap, passed_warning(cap.share(balances.get(cap.limit.account, UNSPENT)), limits)) for cap in caps]
-    return [(cap, level) for cap, level in levels if level]
+    least = min(limits.warn_at, default=math.inf)
+    return [
+        (cap, passed_warning(share, limits))
+        for cap in caps
+        if (share := cap.share(balances.get(cap.limit.account, UNSPENT))) >= least
+    ]

@@ -88,8 +88,11 @@ def measure(request: Request, deployment: Deployment, known: PromptState) -> Pro
     recent = range(max(0, len(items) - _MOST_OPEN_ITEMS), len(items))
     closing = next((at for at in recent if items[at] != marked[at]), max(0, len(items) - 1))
     closed.update(b"".join(history.items[start : start + closing]))
-    open_text, open_media = b",".join(items[closing:])[:-_OPEN_END], media and history.media(start + closing)
+    open_media = media and history.media(start + closing)
+    open_text = b",".join(items[closing:])[: None if _documents(open_media) else -_OPEN_END]  # its end may name a file
     hints = b"".join([*marked, *changed, *[encode([key, fields[key]]) for key in fields if "cache" in key]])
+    if counted and counted.field_digests is None:  # format 1 kept no such flag
+        hints += request.body.raw
     long_cache = (b'"1h"' in hints or b'"12h"' in hints) and b"cache" in hints
     next_counted = Counted(
         deployment.key, len(open_text), _digest(open_text), 0, _media_tokens(open_media), _documents(open_media),

@@ -47,7 +47,9 @@ class Completion:
         )
         self._queues = Queues(services, run, client.watch, partial(self._act, "queued"))
         first, *fallbacks = question.deployments
-        self._tries = Tries(services, run.rules.retries, [first, *filter(self._prompts.suits, fallbacks)])
+        self._tries = Tries(
+            services, run.rules.retries, verdict.timeouts, [first, *filter(self._prompts.suits, fallbacks)]
+        )
 
     async def run(self) -> Outcome:
         """It never raises a `CallError`: failed attempts have to be reported too."""

@@ -60,9 +60,14 @@ class _Enforcement:
             outcome = await self._ask(outcome, question)
             if outcome.reply and isinstance(api, ConversationApi):
                 return await self._reviewed(outcome, outcome.reply, question, api)
-        if isinstance(api, ConversationApi) and not outcome.served and last_answer.can_answer(run.request):
-            return await self._in_place_of_error(outcome, api)
-        return outcome
+        wants_answer = "answer" in (run.rules.on_stop, run.rules.on_failure) and last_answer.can_answer(run.request)
+        if outcome.served or not wants_answer or not isinstance(api, ConversationApi):
+            return outcome
+        try:
+            run.request.history.values()  # an answer draws on all of it
+        except Refusal as malformed:
+            return replace(outcome, error=malformed)
+        return await self._in_place_of_error(outcome, api)
 
     def _ask(self, outcome: Outcome, question: Question) -> Awaitable[Outcome]:
         fails = fails_open(self._run.caller.settings.policy)

@@ -4,7 +4,6 @@ It takes three trips to the ledger: to find the conversation, to hold an attempt
 and save the conversation. The last comes before the client sees the end of the reply, so its next step is recognised.
 """
 
-from contextlib import suppress
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -50,8 +49,7 @@ async def handle(services: Services, client: Client) -> None:
     outcome = await _save(services, outcome, remember.call(run, verdict, outcome, now, has_left=client.watch.has_left))
 
     if outcome.late:  # a stream's usage is slow to come, and the client need not wait for it
-        with suppress(CallError):
-            await client.write(outcome.body)
+        await client.flush(outcome)
         served, rest = await outcome.late
         outcome = replace(
             outcome, attempts=(*outcome.attempts[:-1], served), served=served, reply=served.reply, body=rest

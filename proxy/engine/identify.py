@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from proxy.apis.api import ConversationApi
+from proxy.apis.fields import optional
 from proxy.apis.request import Request
 from proxy.budget.accounts import budget_caps, conversation_caps, day_suffix
 from proxy.core.clock import NEVER
 from proxy.core.errors import Refusal
-from proxy.core.json import optional
 from proxy.engine.services import Services
 from proxy.guards.verdict import Run
 from proxy.ledger.contract import Counter, Found, Ledger, Lookup
@@ -28,6 +28,7 @@ async def identify(services: Services, caller: Caller, request: Request, *, fail
     limits, loops, profile = caller.rules.conversation, caller.rules.loops, caller.profile
     for model in (request.model, *(optional(request.body.fields, "models", list) or ())):  # OpenRouter's fallbacks too
         caller.check_model(str(model))
+    callers_cap = caller.max_nanousd
     now, ours = services.holds.ledger.now(), _spends_our_key(caller, request)
     scope, payer = caller.scope(caller.settings.holds_every_key), caller.identity(ours)
     name, recogniser = caller.session or request.session, Recogniser(request, scope)
@@ -57,7 +58,7 @@ async def identify(services: Services, caller: Caller, request: Request, *, fail
     return Run(
         caller, request, recogniser, payer, now, services.clock.monotonic(), conversation,
         *unpack(conversation.state, found.prompt),
-        conversation_caps(conversation, limits, caller.max_nanousd, now) + shared, found.balances, found.is_new, probe,
+        conversation_caps(conversation, limits, callers_cap, now) + shared, found.balances, found.is_new, probe,
         is_named=bool(name),
         is_side_call=caller.is_side_call or kind == BY_RESTART or (kind == BY_ID and recogniser.is_opening),
         is_unrecorded=stored is None,

@@ -46,13 +46,12 @@ class Prompts:
 
     def suits(self, fallback: Deployment) -> bool:
         request, model = self.request, fallback.settings
-        if (request.tools and not model.tools) or (not model.images and request.images):
+        if (request.tools and not model.tools) or (request.choices > 1 and not fallback.upstream.dialect.many_choices):
             return False
-        if request.choices > 1 and not fallback.upstream.dialect.many_choices:
-            return False
-        if fallback.window is None or request.api.takes_batches or len(request.body.raw) < fallback.window:
-            return True
+        window = None if request.api.takes_batches else fallback.window
         try:
-            return self.of(fallback).likely_tokens <= fallback.window
+            if not model.images and request.images:
+                return False
+            return window is None or len(request.body.raw) < window or self.of(fallback).likely_tokens <= window
         except Refusal:
             return False

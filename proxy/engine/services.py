@@ -41,6 +41,10 @@ class Client(ABC):
     async def write(self, data: bytes) -> None:
         raise NotImplementedError
 
+    async def flush(self, outcome: Outcome) -> None:
+        """Sends the end of a streamed reply, but leaves the stream open for its usage."""
+        raise NotImplementedError
+
     @abstractmethod
     async def finish(self, outcome: Outcome) -> None:
         """Sends the reply or the error, or what is left of it, and reports the call."""

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from proxy.core.errors import CallError, Refusal
 from proxy.engine.services import Services
 from proxy.policy.models import Deployment
-from proxy.policy.schema import Retries
+from proxy.policy.schema import Retries, Timeouts
 from proxy.upstream.failures import TRANSIENT, Failure, Kind
 from proxy.upstream.pacing import BackoffGate
 from proxy.upstream.retry import backoff
 
 
 class Tries:
-    def __init__(self, services: Services, retries: Retries, deployments: Sequence[Deployment]) -> None:
+    def __init__(
+        self, services: Services, retries: Retries, timeouts: Timeouts, deployments: Sequence[Deployment]
+    ) -> None:
         self._health, self._clock, self._retries = services.health, services.clock, retries
+        self._longest_pause = min(limit for limit in (retries.max_wait, timeouts.reply_start, 1e9) if limit is not None)
         self._all, self.left = deployments, list(deployments)
         self._failure: CallError | None = None  # what the caller gets if nothing is left
         self._unaffordable: CallError | None = None
@@ -53,15 +56,13 @@ class Tries:
             raise failure
         if not (is_refusal and self._failure):  # the first model's trouble says more than a stand-in's refusal
             self._failure = failure
-        if time_left <= 0:
-            raise self._failure or failure
         key, retries = (deployment, failure.kind == Kind.RATE_LIMITED), self._retries
         count = self._failed[key] = self._failed.get(key, 0) + 1
         wait = backoff(count, failure.retry_after, retries, self._health.random)
         if failure.kind == Kind.RATE_LIMITED:
             wait = failure.retry_after or max(0.01, wait)
             # After a longer pause, later callers had better hear this from the provider than wait for it.
-            if wait <= min(time_left, 1e9 if retries.max_wait is None else retries.max_wait):
+            if wait <= self._longest_pause:
                 gate.rate_limited(wait)  # pauses everyone who shares this model and key; we then queue with them
                 return 0
         elif failure.kind in TRANSIENT and count < retries.attempts and wait < time_left:
@@ -71,5 +72,7 @@ class Tries:
             if is_worth_it and self._health.upstream(deployment.upstream).retry_budget.spend(retries.budget):
                 return wait
         out_of_quota = deployment.upstream if failure.kind == Kind.QUOTA else None
-        self.left = [each for each in self.left if each is not deployment and each.upstream is not out_of_quota]
+        self.left = [
+            each for each in self.left if each is not deployment and each.upstream is not out_of_quota and time_left > 0
+        ]
         return None

@@ -1,9 +1,8 @@
 """What a ledger does. Each operation is one atomic, durable step, so any number of proxies can share a store."""
 
 import asyncio
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
@@ -100,75 +99,51 @@ def total_name(agent: str, model: str, what: str) -> str:
     return f"{agent}\t{model}\t{what}"
 
 
-class Ledger(ABC):
-    @abstractmethod
+class Ledger(Protocol):
     def now(self) -> float:
         """The store's time, which all its proxies share."""
 
-    @abstractmethod
     async def find(self, lookup: Lookup) -> Found: ...
 
-    @abstractmethod
     async def hold(self, request: HoldRequest) -> Grant:
         """Holds against every account or none. A hold is never taken twice under one id."""
 
-    @abstractmethod
     def settle(self, settlement: Settlement) -> asyncio.Future[Any]:
         """Ends a hold, once. It is queued when called, so a save that follows at once shares its trip to the store."""
 
-    @abstractmethod
     async def save(self, save: Save) -> dict[str, Balance]: ...
 
-    @abstractmethod
     async def upkeep(self) -> int:
         """Renews this proxy's lease, charges dead proxies' holds and drops what has expired. Gives the charge."""
 
-    @abstractmethod
     async def count(self, counter: Counter) -> int: ...
 
-    @abstractmethod
     async def knows(self, mark_keys: Sequence[str]) -> bool:
         """Whether all of these marks exist."""
 
-    @abstractmethod
     async def balances(self, accounts: Sequence[str]) -> dict[str, Balance]: ...
 
-    @abstractmethod
     async def accounts(self, prefix: str) -> dict[str, Balance]:
         """The budget accounts whose name starts so: at most the thousand that have spent most."""
 
-    @abstractmethod
     async def conversations(self, ids: Sequence[str]) -> list[Conversation]:
         """Those of them that exist."""
 
-    @abstractmethod
     async def search(self, query: Query) -> list[Conversation]: ...
 
-    @abstractmethod
     async def halt(self, conversation: str) -> bool: ...
 
-    @abstractmethod
-    async def halted(self, conversations: Sequence[str]) -> set[str]:
-        """Those of them that an operator has stopped."""
-
-    @abstractmethod
     async def resume(self, conversation: str, add_nanousd: int) -> bool: ...
 
-    @abstractmethod
     async def pause(self, agent: str, paused: bool) -> None: ...
 
-    @abstractmethod
     async def paused_agents(self) -> set[str]: ...
 
-    @abstractmethod
     async def record(self, records: Records) -> None: ...
 
-    @abstractmethod
     async def calls(self, conversation: str, most: int) -> list[bytes]:
         """The latest records, oldest first."""
 
-    @abstractmethod
     async def totals(self, periods: Sequence[str]) -> Mapping[str, Mapping[str, int]]: ...
 
-    @abstractmethod
     async def close(self) -> None: ...

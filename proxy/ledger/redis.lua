@@ -319,14 +319,6 @@ function operations.halt()
   return 1
 end
 
-function operations.halted()
-  local found = {}
-  for _, id in ipairs(args) do
-    if call('HGET', P .. 'c:' .. id, 'halted') == '1' then found[#found + 1] = id end
-  end
-  return found
-end
-
 function operations.resume()
   local key = P .. 'c:' .. args[1]
   if not conversation(args[1]) then return 0 end

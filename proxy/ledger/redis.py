@@ -208,9 +208,6 @@ class RedisLedger(Ledger):
     async def halt(self, conversation: str) -> bool:
         return bool(await self._run("halt", conversation))
 
-    async def halted(self, conversations: Sequence[str]) -> set[str]:
-        return {id.decode() for id in await self._run("halted", conversations)}
-
     async def resume(self, conversation: str, add_nanousd: int) -> bool:
         return bool(await self._run("resume", (conversation, add_nanousd)))
 

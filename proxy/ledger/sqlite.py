@@ -284,10 +284,6 @@ class SqliteLedger(Ledger):
             "UPDATE conversations SET halted = 1 WHERE key = ? AND expires_at > ?", conversation, self.now()
         )
 
-    async def halted(self, conversations: Sequence[str]) -> set[str]:
-        query = "SELECT key FROM conversations WHERE key IN (SELECT value FROM json_each(?)) AND halted"
-        return {row[0] for row in await self._database.read(query, (json.dumps(list(conversations)),))}
-
     async def resume(self, conversation: str, add_nanousd: int) -> bool:
         return await self._change(
             "UPDATE conversations SET halted = 0, status = iif(status = 'finished', status, 'running'), "

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 from msgspec import Struct
 
-from proxy.core.errors import Refusal
+from proxy.core.errors import Refusal, bad_request
+from proxy.core.money import nanousd
 from proxy.policy.schema import Rules
 from proxy.policy.settings import Profile, Settings, key_digest
+from proxy.policy.values import parse_usd
 
 
-class Caller(Struct, frozen=True):
+class Caller(Struct, frozen=True, dict=True):
     settings: Settings  # a call keeps the policy that it began with
     profile: Profile
     key: str  # as sent
@@ -18,7 +21,6 @@ class Caller(Struct, frozen=True):
     headers: Mapping[str, str] = {}
     query: str = ""
     session: str = ""  # its own name for the conversation
-    max_nanousd: int | None = None  # its own cap
     is_side_call: bool = False  # known only of a captured call
 
     @property
@@ -29,11 +31,23 @@ class Caller(Struct, frozen=True):
     def upstream_key(self) -> str | None:
         return None if self.is_verified else self.key
 
+    @property
+    def max_nanousd(self) -> int | None:
+        """Its own cap on the conversation."""
+        try:
+            return None if (cap := self.headers.get("x-loopfuse-max-usd")) is None else nanousd(parse_usd(cap))
+        except ValueError:
+            raise bad_request("The x-loopfuse-max-usd header must be an amount in US dollars, such as 0.50.") from None
+
+    @cached_property
+    def _key_print(self) -> str:
+        return key_digest(self.key)[:16]
+
     def identity(self, spends_our_key: bool) -> str:
         """Nobody has checked an unverified key that goes nowhere, so changing it must not give a new budget."""
         if self.is_verified:
             return f"agent-{self.profile.name}"
-        return "shared" if spends_our_key else key_digest(self.key)[:16]
+        return "shared" if spends_our_key else self._key_print
 
     def scope(self, every_key_is_ours: bool) -> str:
         """Of its conversations, which must not change with the model that a step asks for."""

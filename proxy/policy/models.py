@@ -44,7 +44,7 @@ class Upstream:
                 base += "/v1"
             elif model and path != "/responses":
                 base += f"/deployments/{quote(model, safe='')}"
-        elif self.dialect is not DIALECTS["azure"]:
+        elif query and self.dialect is not DIALECTS["azure"]:
             query = "&".join(part for part in query.split("&") if not part.startswith("api-version="))
         query = own_query if "api-version=" in own_query else "&".join(filter(None, (own_query, query)))
         return f"{base}{path}?{query}" if query else base + path

@@ -73,20 +73,25 @@ def canonical(text: str) -> bytes:
 
 
 def steady(result: str) -> bytes:
-    """Without times, durations and request ids. In a long result we look for their names only at its two ends."""
+    """Without times, durations and request ids. In a long result we look for them only at its two ends."""
     raw = canonical(result)
-    parts = [raw] if len(raw) <= 2 * _SHORT else [raw[:_END], raw[_END:-_END], raw[-_END:]]
-    for at in {0, len(parts) - 1}:
-        parts[at] = _without_volatile_fields(parts[at])
-    return _VOLATILE.sub(b"", b"".join(parts))
+    if len(raw) <= 2 * _SHORT:
+        return _without_noise(raw)
+    start, end = _line_end(raw, _END), _line_end(raw, len(raw) - _END)
+    return b"".join((_without_noise(raw[:start]), raw[start:end], _without_noise(raw[end:])))
 
 
-def _without_volatile_fields(raw: bytes) -> bytes:
+def _line_end(raw: bytes, at: int) -> int:
+    """So that a longer or shorter time before it moves no text across the cut."""
+    return max(at, raw.find(b"\n", at, at + _END // 2))
+
+
+def _without_noise(raw: bytes) -> bytes:
     lowered = raw.lower()
     for pattern in _VOLATILE_FIELDS:
         if pattern.search(lowered):
             raw = lowered = pattern.sub(b"", lowered)
-    return raw
+    return _VOLATILE.sub(b"", raw)
 
 
 def _squeezed_hash(raw: bytes) -> int:

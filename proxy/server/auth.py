@@ -4,11 +4,9 @@ from collections.abc import Mapping
 
 from aiohttp import web
 
-from proxy.core.errors import Refusal, bad_request
-from proxy.core.money import nanousd
+from proxy.core.errors import Refusal
 from proxy.policy.caller import Caller
 from proxy.policy.settings import Profile, Settings, key_digest
-from proxy.policy.values import parse_usd
 
 ID_HEADERS = (
     "x-conversation-id", "x-session-id", "x-litellm-session-id", "helicone-session-id", "x-claude-code-session-id",
@@ -20,13 +18,7 @@ def authenticate(request: web.BaseRequest, agent_name: str | None, settings: Set
     headers = request.headers
     profile, key = _profile(headers, agent_name, settings)
     session = next(filter(None, map(headers.get, ID_HEADERS)), "")
-    try:
-        cap = nanousd(parse_usd(headers["x-loopfuse-max-usd"])) if "x-loopfuse-max-usd" in headers else None
-    except ValueError:
-        raise bad_request("The x-loopfuse-max-usd header must be an amount in US dollars, such as 0.50.") from None
-    return Caller(
-        settings, profile, key, bool(settings.by_key), headers, request.rel_url.raw_query_string, session, cap
-    )
+    return Caller(settings, profile, key, bool(settings.by_key), headers, request.rel_url.raw_query_string, session)
 
 
 def _profile(headers: Mapping[str, str], agent_name: str | None, settings: Settings) -> tuple[Profile, str]:

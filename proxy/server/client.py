@@ -1,6 +1,7 @@
 """The HTTP end of one call."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -84,6 +85,10 @@ class HttpClient(Client):
         except ConnectionError:
             raise ClientLeft from None
 
+    async def flush(self, outcome: Outcome) -> None:
+        assert self._stream
+        await self._write_last(self._stream.write, outcome.body, outcome)
+
     async def finish(self, outcome: Outcome) -> None:
         response = await self.respond(outcome)
         self._observer.called(self.record(outcome, response.status), outcome)
@@ -93,18 +98,18 @@ class HttpClient(Client):
             response = whole_response(self.api, outcome, status)
         else:
             error = outcome.error
-            await self._end(response, outcome, self.api.error_event(error.code, error.message) if error else b"")
+            ending = self.api.error_event(error.code, error.message) if error else b""
+            await self._write_last(response.write_eof, outcome.body + ending, outcome)
         if not self.response.done():
             self.response.set_result(response)
         return response
 
-    async def _end(self, stream: web.StreamResponse, outcome: Outcome, ending: bytes) -> None:
+    async def _write_last(self, write: Callable[[bytes], Awaitable[None]], data: bytes, outcome: Outcome) -> None:
         """To a client that may have left, or stopped reading."""
+        rules = outcome.caller.rules if outcome.caller and not self.watch.reason else None
         try:
-            async with asyncio.timeout(
-                outcome.verdict.timeouts.idle if outcome.verdict and not self.watch.reason else 1
-            ):
-                await stream.write_eof(self.settings.scrubbed(outcome.body + ending))
+            async with asyncio.timeout(rules.timeouts.idle if rules else 1):
+                await write(self.settings.scrubbed(data))
         except (ConnectionError, TimeoutError):
             self.abort()
 

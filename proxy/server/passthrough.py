@@ -7,11 +7,12 @@ from fnmatch import fnmatchcase
 from aiohttp import web
 from msgspec.structs import replace
 
+from proxy.apis.fields import model_name
 from proxy.apis.responses import RESPONSES
 from proxy.core.actions import GuardAction
 from proxy.core.clock import NEVER
 from proxy.core.errors import CallError, Refusal, bad_request
-from proxy.core.json import as_dict, as_text, encode, model_name, parse_reply, parse_request
+from proxy.core.json import as_dict, as_text, encode, parse_reply, parse_request
 from proxy.engine.handle import mode_of
 from proxy.engine.identify import check_ownership
 from proxy.engine.interrupts import Overdue

@@ -100,7 +100,8 @@ class Runtime:
         if not calls:
             return
         paused = await self.ledger.paused_agents()
-        halted = await self.ledger.halted(list({conversation.id for _, conversation in calls}))
+        stored = await self.ledger.conversations(list({conversation.id for _, conversation in calls}))
+        halted = {conversation.id for conversation in stored if conversation.halted}
         for watch, conversation in calls:
             if conversation.id in halted or conversation.agent in paused:
                 watch.interrupt(operator_stop(paused=conversation.id not in halted))

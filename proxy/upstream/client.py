@@ -85,6 +85,11 @@ def reply_headers(received: Mapping[str, str], secrets: Iterable[str]) -> CIMult
 
 
 @lru_cache(maxsize=64)
+def _parsed(url: str) -> URL:
+    return URL(url, encoded=True)
+
+
+@lru_cache(maxsize=64)
 def _timeout(connect: float | None) -> aiohttp.ClientTimeout:
     return aiohttp.ClientTimeout(connect=connect)
 
@@ -100,7 +105,7 @@ async def send(
 ) -> aiohttp.ClientResponse:
     return await session.request(
         method,
-        URL(url, encoded=True),
+        _parsed(url),
         data=body,
         headers=headers,
         allow_redirects=False,

@@ -92,7 +92,7 @@ async def test_an_operators_changes_survive_a_save(ledger):
     assert (await ledger.halt("c"), await ledger.halt("nobody")) == (True, False)
     await ledger.save(Save("c", Conversation("c")))
     assert (await ledger.hold(hold("h", Limit("a")))).halted
-    assert await ledger.halted(["c", "d"]) == {"c"}
+    assert [(each.id, each.halted) for each in await ledger.conversations(["c", "d"])] == [("c", True)]
     await ledger.resume("c", 7)
     await ledger.save(Save("c", Conversation("c")))
     (stored,) = await ledger.conversations(["c"])

@@ -340,3 +340,17 @@ async def test_late_usage_still_keeps_the_next_holds_tight(start, provider, wait
         history = react(history, {"content": f"Action: read({step})"}, f"page {step}")
     await proxy.idle()
     assert 0.25e9 < await proxy.spent() == provider.bill <= 0.30e9
+
+
+async def test_another_file_under_the_same_words_is_held_at_the_window_again(start):
+    proxy = await start("models: {big: {context_window: 100k}}")
+
+    async def summarise(file, cap):
+        parts = [{"type": "text", "text": "Summarise this file. " * 9}, {"type": "file", "file": {"file_id": file}}]
+        return (await proxy.chat([user(parts)], id="one", max_tokens=9, headers={"x-loopfuse-max-usd": cap})).code
+
+    assert [await summarise(*each) for each in (("a", "9"), ("a", "0.1"), ("b", "0.1"))] == [
+        None,
+        None,
+        "request_too_costly",
+    ]

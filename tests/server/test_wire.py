@@ -7,6 +7,7 @@ import openai
 import pytest
 from aiohttp import web
 
+from tests.support.histories import messages, useful
 from tests.support.provider import Say, Written, error, sse
 from tests.support.proxies import until, user
 
@@ -335,3 +336,19 @@ async def test_reasoning_under_both_its_names_is_counted_once(start, provider):
 
 async def test_an_absurd_hold_is_refused_even_in_shadow_mode(start):
     assert (await (await start(shadow=True)).chat(n=10**6, max_tokens=10**9)).code == "request_too_costly"
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        "",
+        "models: {big: {fallbacks: [small]}, small: {images: false}}",
+        "{on_stop: answer, conversation: {max_steps: 1}}",
+    ],
+)
+async def test_a_malformed_turn_deep_in_a_known_history_is_named(start, policy):
+    proxy, history = await start(policy), messages(useful(30))
+    await proxy.chat(history, id="one")
+    history[20] = 5
+    answer = await proxy.chat(history, id="one")
+    assert (answer.status, answer.code, "messages[20]" in answer.raw.decode()) == (400, "invalid_type", True)
