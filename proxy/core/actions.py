@@ -12,3 +12,11 @@ ActionName = Literal[
 class GuardAction(NamedTuple):
     name: ActionName
     limit: str = ""  # the policy key behind it
+
+
+class Actions(list[GuardAction]):
+    """Those of one stage of a call, as they happen."""
+
+    def add(self, name: ActionName, limit: str = "") -> None:
+        if (action := GuardAction(name, limit)) not in self:
+            self.append(action)

@@ -3,13 +3,12 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 
 from msgspec.structs import replace
 
 from proxy.budget.charge import charge_for, worst_case
 from proxy.budget.plan import Plan
-from proxy.core.actions import ActionName, GuardAction
+from proxy.core.actions import Actions
 from proxy.core.errors import CallError, Refusal, Stopped
 from proxy.engine.adjustments import Adjustments
 from proxy.engine.holding import Holder
@@ -40,12 +39,12 @@ class Completion:
             client,
         )
         self._outcome = replace(so_far, served=None, reply=None, error=None)
-        self._has_shrunk = False
+        self._actions, self._has_shrunk = Actions(so_far.actions), False
         self._prompts, self._adjustments = Prompts(question, run.prompt), Adjustments(services.health)
         self._holder = self.holder_kind(
-            services, run, verdict.state, question, self._prompts, client.watch, so_far, fails_open, self._act
+            services, run, verdict.state, question, self._prompts, client.watch, so_far, fails_open, self._actions
         )
-        self._queues = Queues(services, run, client.watch, partial(self._act, "queued"))
+        self._queues = Queues(services, run, client.watch, self._actions)
         first, *fallbacks = question.deployments
         self._tries = Tries(
             services, run.rules.retries, verdict.timeouts, [first, *filter(self._prompts.suits, fallbacks)]
@@ -60,7 +59,10 @@ class Completion:
             self._outcome = replace(self._outcome, error=error)
         finally:
             self._tries.release()
-        return replace(self._outcome, balances=self._holder.balances)
+        return self._so_far()
+
+    def _so_far(self) -> Outcome:
+        return replace(self._outcome, actions=tuple(self._actions), balances=self._holder.balances)
 
     async def _try_next(self) -> None:
         candidates = self._candidates()
@@ -83,7 +85,7 @@ class Completion:
             error = await self._attempt(order, plan, hold, place, is_fallback, open_attempt)
         self._tries.release()
         if isinstance(error, Failure) and self._adjustments.try_another(plan.quote, order.sending, error):
-            self._act("adjusted")
+            self._actions.add("adjusted")
         elif isinstance(error, Failure):
             await self._recover(deployment, error, has_fallback)
         elif error:
@@ -121,13 +123,11 @@ class Completion:
             self._succeeded(order, plan, received, is_fallback)
         if stream := received.stream:
             open_attempt.callback(stream.close)
-            await client.start_stream(
-                replace(self._outcome, headers=received.headers, balances=self._holder.balances), quote.deployment.name
-            )
+            await client.start_stream(replace(self._so_far(), headers=received.headers), quote.deployment.name)
             received = await stream.relay(client)
         attempt = charged(received)
         if received.error and received.error.code == "output_limit_ignored":
-            self._act("cut")
+            self._actions.add("cut")
         self._outcome = replace(self._outcome, attempts=(*self._outcome.attempts, attempt))
         if not error:
             late = received.stream and asyncio.create_task(read_rest(received.stream, open_attempt.pop_all()))
@@ -143,26 +143,26 @@ class Completion:
         if pause := pause_after_success(received.headers):
             self._gate(quote.deployment).pause(pause)
         if is_fallback:
-            self._act("fallback")
+            self._actions.add("fallback")
         if plan.downgraded_for:
-            self._act("downgraded", plan.bound_by)
+            self._actions.add("downgraded", plan.bound_by)
         if order.request is not self._prompts.request:
-            self._act("trimmed", "context.fit_window")
+            self._actions.add("trimmed", "context.fit_window")
         if limit is not None:
             by_policy = limit == quote.wanted != order.request.limit
-            self._act("clamped", "conversation.max_output_tokens_per_call" if by_policy else plan.bound_by)
+            self._actions.add("clamped", "conversation.max_output_tokens_per_call" if by_policy else plan.bound_by)
 
     async def _recover(self, deployment: Deployment, failure: Failure, has_fallback: bool) -> None:
         may_trim = failure.kind == Kind.OVERFLOW and self._run.rules.context.on_overflow == "trim"
         if may_trim and not self._has_shrunk and self._prompts.shrink(deployment, failure):
             self._has_shrunk = True
-            self._act("trimmed", "context.on_overflow")
-            return self._act("adjusted")
+            self._actions.add("trimmed", "context.on_overflow")
+            return self._actions.add("adjusted")
         wait = self._tries.failed(deployment, failure, self._gate(deployment), self._time_left(), has_fallback)
         if wait is not None:
             with self._client.watch.during(None):
                 await self._services.clock.sleep(wait)
-            self._act("retried")
+            self._actions.add("retried")
 
     def _order(self, plan: Plan, hold: Hold, has_fallback: bool) -> Order:
         quote, routing, timeouts = plan.quote, self._verdict.state.routing, self._verdict.timeouts
@@ -191,7 +191,3 @@ class Completion:
     def _time_left(self) -> float:
         limit = self._verdict.timeouts.reply_start
         return 1e9 if limit is None else limit - (self._services.clock.monotonic() - self._run.started)
-
-    def _act(self, name: ActionName, limit: str = "") -> None:
-        if GuardAction(name, limit) not in self._outcome.actions:
-            self._outcome = self._outcome.acted(GuardAction(name, limit))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from proxy.budget.accounts import Cap, budget_caps, conversation_caps, day_name
 from proxy.budget.plan import Plan, Quote, plan_call, quote
 from proxy.budget.room import UNSPENT, HoldRequest, Limit
+from proxy.core.actions import Actions
 from proxy.core.errors import Refusal, Stopped, busy
 from proxy.engine.interrupts import Overdue, Watch
 from proxy.engine.outcome import Outcome
@@ -31,10 +32,10 @@ _HOLD_IDS = (f"{prefix}{number}" for prefix in [secrets.token_hex(6)] for number
 class Holder:
     def __init__(
         self, services: Services, run: Run, state: State, question: Question, prompts: Prompts, watch: Watch,
-        so_far: Outcome, fails_open: bool, act: Callable[..., None],
+        so_far: Outcome, fails_open: bool, actions: Actions,
     ) -> None:  # fmt: skip
         self._services, self._run, self._state, self._question, self._prompts = services, run, state, question, prompts
-        self._watch, self._fails_open, self._act = watch, fails_open, act
+        self._watch, self._fails_open, self._actions = watch, fails_open, actions
         self.balances, self._is_unrecorded = so_far.balances, so_far.has("unrecorded")
 
     async def take(self, candidates: Sequence[Deployment], time_left: Callable[[], float]) -> tuple[Plan, Hold]:
@@ -52,7 +53,7 @@ class Holder:
                     if not self._fails_open:
                         raise
                     self._is_unrecorded = True
-                    self._act("unrecorded", "on_ledger_failure")
+                    self._actions.add("unrecorded", "on_ledger_failure")
                     continue
                 self.balances = {**self.balances, **grant.balances}
                 if hold:
@@ -61,7 +62,7 @@ class Holder:
                     raise operator_stop(paused=False)
                 if not grant.balances[grant.blocked_by].holds:
                     continue  # more was spent since we planned
-                self._act("waited")
+                self._actions.add("waited")
                 try:
                     with watch.during(time_left() if holds.waiting < MAX_WAITING else 0):
                         await waiter.wait(grant.blocked_by)

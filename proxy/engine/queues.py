@@ -1,8 +1,7 @@
 """Waiting for a place at an upstream: after its 429s, and under its configured rate."""
 
-from collections.abc import Callable
-
 from proxy.budget.plan import Plan
+from proxy.core.actions import Actions
 from proxy.core.errors import Refusal, busy
 from proxy.engine.interrupts import Overdue, Watch
 from proxy.engine.services import Received, Services
@@ -36,8 +35,8 @@ class Place:
 class Queues:
     """For one question, whose patience is counted over all its attempts."""
 
-    def __init__(self, services: Services, run: Run, watch: Watch, on_wait: Callable[[], None]) -> None:
-        self._services, self._run, self._watch, self._on_wait = services, run, watch, on_wait
+    def __init__(self, services: Services, run: Run, watch: Watch, actions: Actions) -> None:
+        self._services, self._run, self._watch, self._actions = services, run, watch, actions
         self._waited: dict[str, float] = {}  # on 429s, by deployment
 
     async def enter(self, plan: Plan, hold: Hold, gate: BackoffGate, time_left: float, has_fallback: bool) -> Place:
@@ -63,7 +62,7 @@ class Queues:
         return Place(rate, tokens)
 
     async def _wait(self, gate: Gate, tokens: int, seconds: float, key: str) -> None:
-        self._on_wait()
+        self._actions.add("queued")
         try:
             with self._watch.during(seconds):
                 await gate.enter(self._run.conversation.id, tokens)

@@ -59,9 +59,9 @@ class _UncappedHolder(Holder):
             self.would_refuse = refusal
         else:
             if enforced.downgraded_for:
-                self._act("downgraded", enforced.bound_by)
+                self._actions.add("downgraded", enforced.bound_by)
             elif enforced.most < tokens:
-                self._act("clamped", enforced.bound_by or "conversation.max_output_tokens_per_call")
+                self._actions.add("clamped", enforced.bound_by or "conversation.max_output_tokens_per_call")
         plan = Plan(quote, tokens, tokens)
         return plan, uncapped(self._hold_request(plan, [cap.limit for cap in self._caps(now)], now))
 
@@ -88,7 +88,7 @@ class _Unenforced(Completion):
 
     async def _recover(self, deployment: Deployment, failure: Failure, has_fallback: bool) -> None:
         if failure.kind in TRANSIENT or failure.kind == Kind.RATE_LIMITED:
-            self._act("retried")
+            self._actions.add("retried")
         elif failure.kind == Kind.OVERFLOW and self._run.rules.context.on_overflow == "trim":
-            self._act("trimmed", "context.on_overflow")
+            self._actions.add("trimmed", "context.on_overflow")
         raise failure

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import gzip
 import json
 
@@ -7,6 +8,7 @@ import openai
 import pytest
 from aiohttp import web
 
+from proxy.apis.request import Request
 from tests.support.histories import messages, useful
 from tests.support.provider import Say, Written, error, sse
 from tests.support.proxies import until, user
@@ -352,3 +354,16 @@ async def test_a_malformed_turn_deep_in_a_known_history_is_named(start, policy):
     history[20] = 5
     answer = await proxy.chat(history, id="one")
     assert (answer.status, answer.code, "messages[20]" in answer.raw.decode()) == (400, "invalid_type", True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_calls_body_is_freed_when_it_ends_without_waiting_for_the_collector(start, stream):
+    proxy = await start()
+    gc.collect()
+    gc.disable()
+    try:
+        await proxy.chat("Forget me.", stream=stream)
+        await proxy.idle()
+        assert not [each for each in gc.get_objects() if isinstance(each, Request) and b"Forget me." in each.body.raw]
+    finally:
+        gc.enable()
