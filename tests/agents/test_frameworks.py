@@ -1,14 +1,15 @@
 """Real agent frameworks, each in an environment of its own, against the scripted provider: `make test-agents`."""
 
-import asyncio
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from tests.agents import sandbox
 from tests.support.provider import Say, call
-from tests.support.proxies import MODELS, command_environment
+from tests.support.proxies import MODELS
 
 pytestmark = pytest.mark.agents
 HERE = Path(__file__).parent
@@ -60,7 +61,7 @@ def drive(request, start, provider, tmp_path):
     command = (
         [HERE.parents[1] / f".venv-{environment}/bin/python", HERE / "drive.py"]
         if environment
-        else ["node", HERE / "vercel/drive.js"]
+        else [shutil.which("node"), HERE / "vercel/drive.js"]
     )
 
     async def run(policy, job_at, tokens=None):
@@ -75,17 +76,9 @@ def drive(request, start, provider, tmp_path):
         provider.seen, provider.brain = [], brain
         proxy = None if policy is None else await start(policy | {"models": {"gpt-4.1": MODELS["big"]}})
         url = f"{proxy.url}/v1" if proxy else provider.url
-        variables = command_environment(tmp_path, HOME=str(tmp_path), OPENAI_BASE_URL=url, **QUIET)
-        process = await asyncio.create_subprocess_exec(
-            *command,
-            request.param,
-            url,
-            env=variables,
-            cwd=tmp_path,
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-        )
-        printed = (await process.communicate())[0].decode()
+        printed = (
+            await sandbox.run([*command, request.param, url], [url], tmp_path, QUIET | {"OPENAI_BASE_URL": url})
+        )[1]
         result = json.loads(printed.rpartition("\nRESULT ")[2].splitlines()[0])
         print(request.param, provider.seen[0].api, len(provider.seen), "upstream calls")
         return result, proxy and (await proxy.admin("conversations"))["conversations"]
