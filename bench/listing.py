@@ -14,7 +14,7 @@ from proxy.budget.room import HoldRequest, Limit
 from proxy.core.clock import Clock
 from proxy.ledger.contract import Ledger, Save, Settlement
 from proxy.ledger.open import open_ledger
-from proxy.runs.conversation import Conversation
+from proxy.runs.conversation import Conversation, Thread
 from proxy.runs.state import ActionPrint, LoopState, State, StepPrint, pack
 
 CONVERSATIONS = 100_000
@@ -28,11 +28,9 @@ async def add_one(ledger: Ledger) -> None:
     total = day_name(at), f"{agent}\tbig\tnanousd"
     await ledger.hold(HoldRequest(id, id, [Limit(id)], 1, 1, 1, 1, 1, 1, total))
     status = random.choices(["finished", "running", "loop_detected"], [90, 9, 1])[0]
-    stored = Conversation(
-        id, agent, "", nonce(), at, at, at + 7 * 86400, status, "big", random.randrange(10**7), _STATE
-    )
+    stored = Conversation(id, agent, "", nonce(), at, at, at + 7 * 86400, status, "big", random.randrange(10**7))
     await ledger.settle(Settlement(id, random.randrange(10**9), 1000, 1))
-    await ledger.save(Save(id, stored))
+    await ledger.save(Save(id, stored, Thread("main", state=_STATE)))
 
 
 async def measure(proxy: Contender) -> None:

@@ -78,7 +78,8 @@ class Admin:
     async def show(self, request: web.Request) -> Json:
         await self._runtime.observer.history.flush(self._ledger)
         row = await self._row(request)
-        return row | {"calls": await views.timeline(self._runtime, await self._conversation(request))}
+        calls = await views.timeline(self._runtime, await self._conversation(request))
+        return row | {"threads": await views.thread_rows(self._ledger, row["id"]), "calls": calls}
 
     async def stop(self, request: web.Request) -> Json:
         id = (await self._conversation(request)).id

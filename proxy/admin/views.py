@@ -1,13 +1,23 @@
 """The ledger as operators see it."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 from msgspec import json
 from msgspec.structs import asdict
 
 from proxy.admin.report import OUTCOMES
-from proxy.budget.accounts import budget_prefix, conversation_caps, day_name, window_of
+from proxy.budget.accounts import (
+    SUB_AGENTS,
+    all_steps,
+    budget_prefix,
+    conversation_caps,
+    day_name,
+    thread_account,
+    window_of,
+)
 from proxy.budget.room import Balance
+from proxy.core.errors import STOP_CODES
 from proxy.core.json import Json
 from proxy.core.money import NANO
 from proxy.guards.loops import WHAT
@@ -16,8 +26,8 @@ from proxy.observe.history import hour_period
 from proxy.observe.observer import Observer
 from proxy.observe.record import CallRecord
 from proxy.policy.settings import Settings
-from proxy.runs.conversation import Conversation
-from proxy.runs.state import unpack
+from proxy.runs.conversation import MAIN, Conversation, Thread
+from proxy.runs.state import unpack_shared
 from proxy.upstream.health import Health
 
 TIMELINE_CALLS = 500
@@ -41,12 +51,15 @@ async def conversation_rows(runtime: Serving, conversations: list[Conversation])
     for c in conversations:
         limits = settings.agents.get(c.agent, settings.default).rules.conversation
         caps[c.id] = conversation_caps(c, limits, None, now)[-1].limit
-    balances = await runtime.ledger.balances([*caps, *(cap.account for cap in caps.values())])
-    return [_row(c, balances[c.id], caps[c.id].max_nanousd, now) for c in conversations]
+    balances = await runtime.ledger.balances(
+        [*caps, *(id + SUB_AGENTS for id in caps), *(cap.account for cap in caps.values())]
+    )
+    return [_row(c, balances, caps[c.id].max_nanousd, now) for c in conversations]
 
 
-def _row(c: Conversation, balance: Balance, max_nanousd: int | None, now: float) -> Json:
-    state, is_stopped = unpack(c.state)[0], c.halted or c.status not in ("running", "finished")
+def _row(c: Conversation, balances: Mapping[str, Balance], max_nanousd: int | None, now: float) -> Json:
+    balance, state = balances[c.id], unpack_shared(c.state)
+    is_stopped = c.halted or c.status not in ("running", "finished")
     return {
         "id": c.id,
         "label": c.label,
@@ -55,8 +68,8 @@ def _row(c: Conversation, balance: Balance, max_nanousd: int | None, now: float)
         "status": "stopped" if is_stopped else c.status,
         "code": "stopped_by_operator" if c.halted else c.status if is_stopped else None,
         "reason": state.stop.message if state.stop and is_stopped and not c.halted else None,
-        "looping": WHAT[state.loop.kind] if state.loop.nudged and state.limits.resumes == c.resumes else None,
-        "steps": balance.steps,
+        "looping": WHAT[state.looping] if state.looping and state.limits.resumes == c.resumes else None,
+        "steps": all_steps(c.id, balances),
         "tokens": balance.tokens,
         "spent_usd": balance.nanousd / NANO,
         "held_usd": balance.held_nanousd / NANO,
@@ -69,12 +82,49 @@ def _row(c: Conversation, balance: Balance, max_nanousd: int | None, now: float)
     }
 
 
+async def thread_rows(ledger: Ledger, conversation: str) -> list[Json]:
+    """In the order of the tree, each after its parent."""
+    threads = await ledger.threads(conversation)
+    accounts = {thread.id: thread_account(conversation, thread.id) for thread in threads if thread.id != MAIN}
+    balances = await ledger.balances([conversation, conversation + SUB_AGENTS, *accounts.values()])
+    used = {id: (balances[account].steps, balances[account].nanousd) for id, account in accounts.items()}
+    steps, nanousd = sum(each[0] for each in used.values()), sum(each[1] for each in used.values())
+    used[MAIN] = all_steps(conversation, balances) - steps, balances[conversation].nanousd - nanousd
+    if any(used[MAIN]) and all(thread.id != MAIN for thread in threads):
+        threads.insert(0, Thread(MAIN))
+    known = {thread.id for thread in threads}
+    root = MAIN if MAIN in known else ""
+    children: dict[str, list[Thread]] = {}
+    for thread in threads:  # a parent that we don't know is the main thread, under its agent's own name for it
+        children.setdefault("" if thread.id == MAIN else thread.parent if thread.parent in known else root, []).append(
+            thread
+        )
+    rows: dict[str, Json] = {}
+    # Callers name parents, so those may form a ring, which no path from the root reaches.
+    waiting = [(thread, "", 0) for thread in reversed(children.get("", []) + threads)]
+    while waiting:
+        thread, parent, depth = waiting.pop()
+        if thread.id not in rows:
+            code = thread.status if thread.status in STOP_CODES else None
+            rows[thread.id] = {
+                "id": thread.id, "parent": parent or None, "depth": depth, "kind": thread.kind,
+                "status": "stopped" if code else thread.status, "code": code, "steps": used[thread.id][0],
+                "spent_usd": used[thread.id][1] / NANO,
+            }  # fmt: skip
+            waiting += [(child, thread.id, depth + 1) for child in reversed(children.get(thread.id, []))]
+    return list(rows.values())
+
+
 async def timeline(runtime: Serving, conversation: Conversation) -> list[Json]:
     stored = await runtime.ledger.calls(conversation.id, TIMELINE_CALLS)
     calls = [call for call in map(_decode_call, stored) if call.at >= conversation.started_at]
     calls.sort(key=lambda call: call.at)
     # A step is judged when its result arrives, which is with the call after the one that made it.
-    repeating = {call.step - 1 - back for call in calls if call.repeats for back in (0, call.repeats)}
+    repeating, steps = set[int](), dict[str, list[int]]()
+    for call in calls:
+        earlier = steps.setdefault(call.thread, [])
+        repeating.update(earlier[-1:] + earlier[-1 - call.repeats :][:1] if call.repeats else ())
+        earlier += [call.step] * (call.outcome == "ok")
     rows = []
     for call in calls:
         row = {key: value for key, value in asdict(call).items() if key not in ("nanousd", "label", "conversation")}

@@ -74,6 +74,7 @@ class Api(ABC):
     path: str
     history_field: str
     prompt_fields: tuple[str, ...] = ()  # the others that become input tokens
+    takes_limit = True
     takes_batches = False  # many prompts in one request, so the window bounds only each of them
 
     def parse(self, raw: bytes) -> Request:
@@ -97,7 +98,7 @@ class Api(ABC):
     @abstractmethod
     def stream_reader(self, request: Request, sending: Sending) -> StreamReader: ...
 
-    def ceiling(self, dialect: Dialect) -> int | None:
+    def ceiling(self, dialect: Dialect, input_tokens: int) -> int | None:
         """The output of a call without a limit, where the API itself bounds it."""
         return None
 

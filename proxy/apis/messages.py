@@ -47,6 +47,7 @@ class Messages(ConversationApi):
             or as_dict(fields.get("tool_choice")).get("type") == "tool",
             tool_required=as_dict(fields.get("tool_choice")).get("type") == "any",
             tier=as_text(fields.get("speed")),
+            references=tuple(filter(None, [as_text(as_dict(fields.get("thread")).get("previous_message_id"))])),
         )  # fmt: skip
 
     def changes(self, request: Request, sending: Sending) -> Json:
@@ -66,6 +67,7 @@ class Messages(ConversationApi):
             usage,
             0 if usage else len(encode(blocks)),
             truncated=body.get("stop_reason") in ("max_tokens", "pause_turn"),
+            references=tuple(filter(None, [as_text(body.get("id"))])),
             error=as_dict(body.get("error")) or None,
         )
 
@@ -189,7 +191,7 @@ class MessagesStream(StreamReader):
         self._reported: Json = {}
         self._text: list[str] = []
         self._calls: list[tuple[ToolCall, list[str]]] = []
-        self._in_call = False
+        self._in_call, self._id = False, ""
 
     def read(self, data: bytes) -> bool:
         event = as_dict(parse_reply(data))
@@ -209,7 +211,8 @@ class MessagesStream(StreamReader):
                 self._in_call = bool(calls)
                 self.started |= self._in_call
             case "message_start":
-                self._count(as_dict(event.get("message")))
+                self._count(message := as_dict(event.get("message")))
+                self._id = as_text(message.get("id"))
             case "message_delta":
                 self._count(event)
                 if delta.get("stop_reason"):
@@ -228,7 +231,7 @@ class MessagesStream(StreamReader):
 
     def written(self) -> Reply:
         calls = (replace(call, arguments="".join(parts) or call.arguments) for call, parts in self._calls)
-        return Reply("".join(self._text), tuple(calls))
+        return Reply("".join(self._text), tuple(calls), references=(self._id,) if self._id else ())
 
 
 MESSAGES = Messages()

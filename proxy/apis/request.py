@@ -35,6 +35,7 @@ class Request(Struct, frozen=True):
     speaks: bool = False  # the reply may be audio
     session: str = ""  # an id for the conversation in the body
     references: tuple[str, ...] = ()  # ids of history that the provider holds, newest last
+    compaction: str = ""  # what stands for the history's start, after the provider has compacted it
     stored_prompt: str = ""
     stored_conversation: bool = False
     unmetered: str = ""  # why its cost can't be known, if so

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Mapping
+from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -39,6 +40,7 @@ class Responses(ConversationApi):
         conversation = as_text(fields.get("conversation")) or as_text(as_dict(fields.get("conversation")).get("id"))
         references = [as_text(item.id) for item in outlines if item.is_reference]
         references += filter(None, [optional(fields, "previous_response_id", str), conversation])
+        compacted = [item.encrypted_content for item in outlines if item.type == "compaction"]
         listed = as_dicts(optional(fields, "tools", list))
         tools = {as_text(tool.get("name")) or as_text(tool.get("type")): tool.get("parameters") for tool in listed}
         return Request(
@@ -52,6 +54,7 @@ class Responses(ConversationApi):
             tier=as_text(fields.get("service_tier")),
             session=conversation,
             references=tuple(references),
+            compaction=_compaction_id(bytes(compacted[-1])) if compacted else "",
             stored_prompt=as_text(as_dict(fields.get("prompt")).get("id")),
             unmetered=_NO_BACKGROUND if optional(fields, "background", bool) else "",
             stored_conversation=bool(conversation),
@@ -162,6 +165,11 @@ def _items(body: Body) -> tuple[list[Raw], list[_Outline]]:
         raise wrong_type("input", "a string or an array of items") from None
 
 
+def _compaction_id(encrypted: bytes) -> str:
+    """Clients may drop such an item's id, but not its content."""
+    return f"compaction {sha256(encrypted).hexdigest()}"
+
+
 def _text_key(item: Json) -> str:
     return "output" if "output" in item else "content"
 
@@ -185,6 +193,10 @@ def _read_turns(items: list[Json], first: int) -> list[Turn]:
             text, media = read_content([output] if type(output) is dict else output, f"input[{index}].output")
             text = text or ("" if media or not output else as_json_text(output))
             turns.append(Turn("tool", text, index, call_id=as_text(item.get("call_id")), media=media))
+        elif item.get("type") == "agent_message":
+            turns.append(Turn("user", as_json_text(item.get("content")), index, by_agent=True))
+        elif item.get("type") in ("additional_tools", "compaction_trigger"):
+            turns.append(Turn("system", "", index))
         elif role in ("user", "system", "developer"):
             text, media = read_content(item.get("content"), f"input[{index}].content")
             turns.append(Turn("user" if role == "user" else "system", text, index, media=media))
@@ -201,15 +213,24 @@ def _read_turns(items: list[Json], first: int) -> list[Turn]:
 
 def _read_response(body: Json, dialect: Dialect) -> Reply:
     output = as_dicts(body.get("output"))
-    parts = [part for item in output if item.get("type") == "message" for part in as_dicts(item.get("content"))]
+    parts = [
+        part
+        for item in output
+        if item.get("type") == "message" and item.get("role") != "user"
+        for part in as_dicts(item.get("content"))
+    ]
     usage = read_usage(body, dialect, "input", "output")
+    compactions = [
+        _compaction_id(encode(item.get("encrypted_content"))) for item in output if item.get("type") == "compaction"
+    ]
     return Reply(
         "".join(as_text(part.get("text")) for part in parts),
         tuple(filter(None, map(_read_call, output))),
         usage and replace(usage, searches=sum(item.get("type") == "web_search_call" for item in output)),
         0 if usage else len(encode(output)),
         truncated=body.get("status") == "incomplete",
-        references=tuple(filter(None, (as_text(item.get("id")) for item in [*output, body]))),
+        references=(*compactions, *filter(None, (as_text(item.get("id")) for item in [*output, body]))),
+        is_compaction=bool(compactions) and output[-1].get("type") == "compaction",
         error=as_dict(body.get("error")) or None,
     )
 
@@ -247,4 +268,19 @@ class ResponsesStream(StreamReader):
         return self._whole
 
 
+class Compaction(Responses):
+    path = "/responses/compact"
+    takes_limit = False
+
+    def ceiling(self, dialect: Dialect, input_tokens: int) -> int | None:
+        return input_tokens
+
+    def read(self, body: Body) -> Request:
+        return replace(super().read(body), structured=True)  # no answer of ours can stand in for it
+
+    def read_reply(self, body: Json, dialect: Dialect) -> Reply:
+        return replace(super().read_reply(body, dialect), text="", calls=(), is_compaction=True)
+
+
 RESPONSES = Responses()
+COMPACTION = Compaction()

@@ -35,7 +35,7 @@ class Completions(Api):
         stream, limit = bool(optional(fields, "stream", bool)), whole_number(fields, "max_tokens")
         return Request(self, body, history, model_name(fields), stream, limit=limit, choices=prompts * each)
 
-    def ceiling(self, dialect: Dialect) -> int | None:
+    def ceiling(self, dialect: Dialect, input_tokens: int) -> int | None:
         return 16 if dialect.catalog in ("openai", "azure") else None
 
     def changes(self, request: Request, sending: Sending) -> Json:

@@ -15,6 +15,7 @@ from proxy.policy.schema import Budget, ConversationLimits
 from proxy.runs.conversation import Conversation
 
 BUDGET_PREFIX = "b/"
+SUB_AGENTS = "/sub"  # after a conversation's id, the account of all its sub-agents
 _KEPT_AFTER_WINDOW = 86400
 
 
@@ -70,6 +71,16 @@ def budget_caps(budgets: Iterable[tuple[str, Budget]], key: str, agent: str, now
         limit = Limit(account, expires_at, None if budget.max_usd is None else nanousd(budget.max_usd))
         caps.append(Cap(limit, budget.policy_key(owner), budget.name))
     return caps
+
+
+def thread_account(conversation: str, thread: str) -> str:
+    """The main thread has none: it has spent what the others have not."""
+    return f"{conversation}/t/{thread}"
+
+
+def all_steps(conversation: str, balances: Mapping[str, Balance]) -> int:
+    """A conversation's own account leaves its sub-agents' steps out, as they count against limits of their own."""
+    return balances.get(conversation, UNSPENT).steps + balances.get(conversation + SUB_AGENTS, UNSPENT).steps
 
 
 def day_suffix(limits: ConversationLimits, now: float) -> str:

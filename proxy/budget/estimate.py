@@ -145,3 +145,10 @@ def after_reply(known: PromptState, prompt: Prompt, reply: Reply, *, will_recur:
     seen = [crc32(id.encode()) for id in (*references[-_RECENT_REFERENCES:], *reply.references)]
     kept = (*(old for old in known.references if old not in seen), *seen)[-4 * _RECENT_REFERENCES :]
     return PromptState(known.counted, max(known.peak_tokens, usage.input + usage.output), kept, len(references))
+
+
+def with_added_items(known: PromptState, added: Request) -> PromptState:
+    """After items were put into the history that the provider holds."""
+    media = added.history.media()
+    tokens = known.peak_tokens + len(prompt_bytes(added)) + _media_tokens(media)
+    return replace(known, peak_tokens=UNKNOWN_WINDOW if _documents(media) or added.references else tokens)

@@ -52,7 +52,9 @@ def quote(prompt: Prompt, deployment: Deployment, per_call: int | None, now: flo
     for other in {tier, request.tier} - {"", "auto", "default"}:
         dearer = deployment.price(now, other).dearest(input_tokens, **kinds)
         fixed, each = max(fixed, dearer[0]), max(each, dearer[1])
-    ceiling = request.api.ceiling(deployment.upstream.dialect) or deployment.ceiling
+    ceiling = request.api.ceiling(deployment.upstream.dialect, input_tokens) or deployment.ceiling
+    if not request.api.takes_limit:  # so nothing keeps it within a small hold
+        ceiling, per_call, least = min(ceiling, deployment.ceiling), None, LEAST_BESIDE_OTHERS
     floor = max(request.least_limit, deployment.upstream.dialect.least_limit)
     wanted = request.limit
     if per_call is not None and (ceiling if wanted is None else wanted) > per_call:

@@ -9,6 +9,7 @@ import click
 
 from proxy.cli import options
 from proxy.cli.remote import NotFound, Remote, money, print_json, print_table, printable, remote_command
+from proxy.cli.threads import tree_lines
 from proxy.runs.conversation import ACTIVE_SECONDS
 
 
@@ -74,13 +75,26 @@ def show(remote: Remote, as_json: bool, id: str) -> None:
     click.echo(printable(f"{c['id']} ({c['agent']}): {_status(c)}, {used}"))
     if c["reason"] or c["looping"]:
         click.echo(c["reason"] or f"Flagged as looping: it {c['looping']}.")
-    rows = []
+    rows, has_threads = [], len(c.get("threads", ())) > 1
+    if has_threads:
+        click.echo("\n".join(["", *tree_lines(c["threads"]), ""]))
     for call in c["calls"]:
         tools, tokens = ", ".join(call["tools"]), (call["input_tokens"], call["output_tokens"])
         cost, took = "~" * call["estimated"] + money(call["cost_usd"]), f"{call['seconds']:.2f}s"
         guards = filter(None, [call["code"], "repeats" * call["repeating"], *call["actions"], *call["findings"]])
-        rows.append((call["step"], call["answered_by"], tools, *tokens, cost, took, " ".join(guards)))
-    print_table((">STEP", "MODEL", "TOOL", ">IN", ">OUT", ">COST", ">TIME", "GUARDS"), rows)
+        rows.append(
+            (
+                call["step"],
+                call["thread"] if has_threads else "",
+                call["answered_by"],
+                tools,
+                *tokens,
+                cost,
+                took,
+                " ".join(guards),
+            )
+        )
+    print_table((">STEP", "THREAD", "MODEL", "TOOL", ">IN", ">OUT", ">COST", ">TIME", "GUARDS"), rows)
 
 
 def _change_agent(remote: Remote, agent: str | None, change: str) -> Any:

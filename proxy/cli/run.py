@@ -12,10 +12,13 @@ from pathlib import Path
 import click
 
 from proxy.admin.report import build_report
+from proxy.admin.views import thread_rows
 from proxy.cli import options
+from proxy.cli.threads import tree_lines
 from proxy.core.clock import Clock
 from proxy.core.dialects import DIALECTS
 from proxy.core.money import NANO, dollars, nanousd
+from proxy.ledger.contract import Query
 from proxy.ledger.sqlite import SqliteLedger
 from proxy.ledger.sqlite_database import in_memory
 from proxy.observe.log import Log
@@ -24,6 +27,7 @@ from proxy.policy.document import PolicyError
 from proxy.policy.schema import Budget, Policy, TokenPrice, Upstream
 from proxy.policy.settings import Settings, Source
 from proxy.policy.values import parse_base_url
+from proxy.runs.conversation import MAIN
 from proxy.server.runtime import Runtime
 from proxy.server.serving import serving
 
@@ -99,8 +103,9 @@ class _Notes(Log):
 
     def call(self, record: CallRecord) -> None:
         if record.outcome == "stopped" or record.code == "request_too_costly":
-            self.notes[f"stopped: {record.code} ({record.limit})"] = None
-        elif record.outcome in ("failed", "refused"):
+            is_thread = record.thread != MAIN and record.code in ("loop_detected", "step_limit")
+            self.notes[f"stopped{f' thread {record.thread}' * is_thread}: {record.code} ({record.limit})"] = None
+        elif record.outcome in ("failed", "refused") and record.status != 426:  # a WebSocket is only tried
             self.notes[f"a call failed: {record.code} (status {record.status})"] = None
         if record.would_stop:
             self.notes[f"shadow mode, so nothing was enforced; it would have stopped: {record.would_stop}"] = None
@@ -119,12 +124,15 @@ async def _run(settings: Settings, command: tuple[str, ...], cap: Decimal | None
         await runtime.drain(2)
         await runtime.observer.history.flush(ledger)
         total = (await build_report(ledger, "day", 400))["total"]
+        dearest = await ledger.search(Query("spend", limit=10))
+        trees = [await thread_rows(ledger, conversation.id) for conversation in dearest]
     calls = "1 call" if total["calls"] == 1 else f"{total['calls']} calls"
     spent = dollars(round(total["cost_usd"] * NANO)) + ("" if cap is None else f" of {dollars(nanousd(cap))}")
     receipt = f"spent {spent} in {calls} ({total['input_tokens']:,} tokens in, {total['output_tokens']:,} out)"
+    threads = [f"  {line}" for tree in trees if len(tree) > 1 for line in tree_lines(tree)]
     if not total["calls"]:
-        receipt = "saw no calls; a command that sets its own base URL goes round the proxy"
-    click.echo("\n".join(f"loopfuse: {line}" for line in (receipt, *notes.notes)), err=True)
+        receipt = "warning: saw no calls. The command may have gone round the proxy, by a base URL of its own"
+    click.echo("\n".join(f"loopfuse: {line}" for line in (receipt, *threads, *notes.notes)), err=True)
     return status
 
 

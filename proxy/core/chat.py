@@ -34,6 +34,7 @@ class Turn(Struct, frozen=True, gc=False):
     call_id: str = ""
     failed: bool = False
     media: tuple[Attachment, ...] = ()
+    by_agent: bool = False  # a user turn that the API says another agent wrote
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -62,7 +63,8 @@ class Reply(Struct, frozen=True):
     truncated: bool = False
     references: tuple[str, ...] = ()  # ids by which later requests may refer to it
     error: Json | None = None  # a failure reported under status 200
+    is_compaction: bool = False  # it stands for the history, in a form that only the provider reads
 
     @property
     def is_empty(self) -> bool:
-        return not self.calls and not self.text.strip()
+        return not self.calls and not self.text.strip() and not self.is_compaction

@@ -28,7 +28,11 @@ class Adjustments:
         deployment, asked, quirks = quote.deployment, quote.prompt.request.limit, self._quirks(quote.deployment)
         dialect = deployment.upstream.dialect
         limit: int | None = held_tokens
-        if limit == asked or (asked is None and held_tokens >= quote.ceiling):
+        if (
+            limit == asked
+            or (asked is None and held_tokens >= quote.ceiling)
+            or not quote.prompt.request.api.takes_limit
+        ):
             limit = None
         elif asked is None:
             limit = min(held_tokens, quirks.most_output or _UNLIMITED, self._lowered.get(deployment, _UNLIMITED))

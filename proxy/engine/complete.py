@@ -42,7 +42,7 @@ class Completion:
         self._actions, self._has_shrunk = Actions(so_far.actions), False
         self._prompts, self._adjustments = Prompts(question, run.prompt), Adjustments(services.health)
         self._holder = self.holder_kind(
-            services, run, verdict.state, question, self._prompts, client.watch, so_far, fails_open, self._actions
+            services, run, verdict, question, self._prompts, client.watch, so_far, fails_open, self._actions
         )
         self._queues = Queues(services, run, client.watch, self._actions)
         first, *fallbacks = question.deployments
@@ -97,6 +97,7 @@ class Completion:
         """Gives the error of an attempt that failed before the client saw anything."""
         services, quote, client, is_step = self._services, plan.quote, self._client, self._question.is_step
         sent_at, priced_at = services.clock.monotonic(), services.holds.ledger.now()
+        without_steps = self._run.conversation.id if self._run.is_sub_agent else ""
         hold.charge(worst_case(quote, hold.output_tokens))  # until we know better
         received = await services.send(order, client.watch)
         error = received.error
@@ -106,7 +107,7 @@ class Completion:
         def charged(received: Received) -> Attempt:
             seconds = services.clock.monotonic() - sent_at
             charge = charge_for(received.reply, received.billing, quote, hold.output_tokens, priced_at, seconds)
-            hold.charge(charge, is_step=is_step and not received.error)
+            hold.charge(charge, is_step=is_step and not received.error, without_steps=without_steps)
             place.used(received)
             services.health.model(quote.deployment).quirks.learn_tier(charge.usage, quote, priced_at)
             return Attempt(

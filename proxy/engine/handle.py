@@ -46,7 +46,9 @@ async def handle(services: Services, client: Client) -> None:
 
     outcome = await mode.answer(services, run, verdict, client)
     now = services.holds.ledger.now()
-    outcome = await _save(services, outcome, remember.call(run, verdict, outcome, now, has_left=client.watch.has_left))
+    outcome = await _save(
+        services, outcome, remember.call(run, verdict, outcome, now, services.returning_tools, client.watch.has_left)
+    )
 
     if outcome.late:  # a stream's usage is slow to come, and the client need not wait for it
         await client.flush(outcome)

@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from proxy.budget.accounts import Cap, budget_caps, conversation_caps, day_name
+from proxy.budget.accounts import SUB_AGENTS, Cap, budget_caps, conversation_caps, day_name, thread_account
 from proxy.budget.plan import Plan, Quote, plan_call, quote
 from proxy.budget.room import UNSPENT, HoldRequest, Limit
 from proxy.core.actions import Actions
@@ -16,13 +16,13 @@ from proxy.engine.interrupts import Overdue, Watch
 from proxy.engine.outcome import Outcome
 from proxy.engine.question import Prompts, Question
 from proxy.engine.services import Services
-from proxy.guards.limits import STEP_LIMIT
+from proxy.guards.limits import STEP_LIMIT, steps_before
 from proxy.guards.stops import operator_stop
-from proxy.guards.verdict import Run
+from proxy.guards.verdict import Run, Verdict
 from proxy.ledger.contract import LedgerUnavailable, total_name
 from proxy.ledger.holds import Hold
 from proxy.policy.models import Deployment
-from proxy.runs.state import State
+from proxy.runs.conversation import MAIN
 
 MAX_WAITING = 5000
 LARGEST_HOLD = 10**14  # nanodollars or tokens, so that sums stay exact in either ledger
@@ -31,10 +31,16 @@ _HOLD_IDS = (f"{prefix}{number}" for prefix in [secrets.token_hex(6)] for number
 
 class Holder:
     def __init__(
-        self, services: Services, run: Run, state: State, question: Question, prompts: Prompts, watch: Watch,
+        self, services: Services, run: Run, verdict: Verdict, question: Question, prompts: Prompts, watch: Watch,
         so_far: Outcome, fails_open: bool, actions: Actions,
     ) -> None:  # fmt: skip
-        self._services, self._run, self._state, self._question, self._prompts = services, run, state, question, prompts
+        self._services, self._run, self._verdict, self._question, self._prompts = (
+            services,
+            run,
+            verdict,
+            question,
+            prompts,
+        )
         self._watch, self._fails_open, self._actions = watch, fails_open, actions
         self.balances, self._is_unrecorded = so_far.balances, so_far.has("unrecorded")
 
@@ -72,18 +78,27 @@ class Holder:
                     raise busy("other calls in flight leave no room for this one", key) from None
 
     def _plan(self, deployments: Sequence[Deployment], now: float) -> tuple[Plan, HoldRequest]:
-        run, state, balances, caps = self._run, self._state, self.balances, self._caps(now)
-        rules, agent, limits = run.rules.conversation, run.caller.profile.agent, [cap.limit for cap in caps]
+        run, state, balances, caps = self._run, self._verdict.state, self.balances, self._caps(now)
+        rules, agent, limits = run.rules.conversation, run.caller.profile.agent, self._limits(caps)
         if self._question.is_step and rules.max_steps is not None:
-            most_steps = state.limits.steps_before + rules.max_steps
-            if balances.get(run.conversation.id, UNSPENT).steps >= most_steps:
+            most_steps = steps_before(run, self._verdict) + rules.max_steps
+            if balances.get(run.steps_account, UNSPENT).steps >= most_steps:
                 raise Stopped(STEP_LIMIT)
-            limits[0] = replace(limits[0], max_steps=most_steps)
+            limits = [
+                replace(each, max_steps=most_steps) if each.account == run.steps_account else each for each in limits
+            ]
         if agent and agent.max_concurrent:
             limits.append(Limit(f"open/{run.conversation.agent}", now + 86400, max_holds=agent.max_concurrent))
         quote_for = partial(self._quote, now=now, per_call=rules.max_output_tokens_per_call)
         plan = plan_call(deployments, quote_for, caps, balances, rules, state.routing.downgraded_for)
         return plan, self._hold_request(plan, limits, now)
+
+    def _limits(self, caps: Sequence[Cap]) -> list[Limit]:
+        """The caps' accounts, and those that only count."""
+        run, conversation = self._run, self._run.conversation
+        counting = [thread_account(conversation.id, run.thread.id)] * (run.thread.id != MAIN)
+        counting += [conversation.id + SUB_AGENTS] * run.is_sub_agent
+        return [cap.limit for cap in caps] + [Limit(account, conversation.expires_at) for account in counting]
 
     def _caps(self, now: float) -> Sequence[Cap]:
         run = self._run

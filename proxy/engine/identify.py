@@ -1,4 +1,4 @@
-"""Finding a call's conversation, and what it and its budgets have spent."""
+"""Finding a call's conversation and thread, and what they and the budgets have spent."""
 
 import re
 import secrets
@@ -9,16 +9,18 @@ from msgspec.structs import replace
 from proxy.apis.api import ConversationApi
 from proxy.apis.fields import optional
 from proxy.apis.request import Request
-from proxy.budget.accounts import budget_caps, conversation_caps, day_suffix
+from proxy.budget.accounts import SUB_AGENTS, budget_caps, conversation_caps, day_suffix
 from proxy.core.clock import NEVER
 from proxy.core.errors import Refusal
 from proxy.engine.services import Services
+from proxy.engine.threads import ThreadFinder, main_thread_claim
 from proxy.guards.verdict import Run
-from proxy.ledger.contract import Counter, Found, Ledger, Lookup
+from proxy.ledger.contract import Counter, Ledger, Lookup
 from proxy.policy.caller import Caller
 from proxy.runs.conversation import Conversation
-from proxy.runs.recognise import BY_ID, BY_RESTART, Recogniser, digest, id_mark
-from proxy.runs.state import unpack
+from proxy.runs.names import read_names
+from proxy.runs.recognise import Recogniser, digest, id_mark
+from proxy.runs.state import unpack_shared
 
 SINGLE_CALL_SECONDS = 3600  # for embeddings and the like, which no later call continues
 _PLAIN_ID = re.compile(r"[\w.:@/-]{1,128}", re.ASCII)
@@ -31,7 +33,8 @@ async def identify(services: Services, caller: Caller, request: Request, *, fail
     callers_cap = caller.max_nanousd
     now, ours = services.holds.ledger.now(), _spends_our_key(caller, request)
     scope, payer = caller.scope(caller.settings.holds_every_key), caller.identity(ours)
-    name, recogniser = caller.session or request.session, Recogniser(request, scope)
+    names = read_names(caller.headers, request, caller.key)
+    name, recogniser = names.session, Recogniser(request, scope, names)
     has_history = isinstance(request.api, ConversationApi)
     lifetime = limits.idle_expiry if has_history or name else SINGLE_CALL_SECONDS
     new = Conversation(
@@ -44,24 +47,27 @@ async def identify(services: Services, caller: Caller, request: Request, *, fail
         counters["agent"] = Counter(f"requests/{profile.name}", 60)
     if has_history and recogniser.is_opening and loops.enabled and loops.openings_per_minute:
         counters["opening"] = Counter(f"opening/{recogniser.opening}", 60, only_if_new=True)
+    if name and not names.thread and not recogniser.asks_for_title:
+        counters["main"] = replace(main_thread_claim(new.id), only_if_new=True)
     shared = budget_caps(profile.budgets, payer, profile.name, now)
-    probes = recogniser.probes() if has_history and not name else []
-    lookup = Lookup(new, probes, [cap.limit.account for cap in shared], day_suffix(limits, now), [*counters.values()])
+    suffixes = [SUB_AGENTS, *filter(None, [day_suffix(limits, now)])]
+    lookup = Lookup(new, (), [cap.limit.account for cap in shared], suffixes, [*counters.values()], scope=scope)
     if request.references and ours and caller.is_verified:
         await check_ownership(services.holds.ledger, scope, request.references)
 
-    stored = await services.holds.find(lookup, fails_open=fails_open)
-    found = stored or Found(new, {}, is_new=True)
-    conversation = replace(found.conversation, expires_at=new.expires_at)
-    probe, counts = probes[found.probe] if found.probe >= 0 else None, dict(zip(counters, found.counts, strict=False))
-    kind = probe.key[0] if probe else ""
+    finder = ThreadFinder(services.holds, request, recogniser, now, fails_open=fails_open)
+    place = await finder.find(lookup, infers=limits.include_subagents)
+    found = place.found
+    conversation, counts = (
+        replace(found.conversation, expires_at=new.expires_at),
+        dict(zip(counters, found.counts, strict=False)),
+    )
     return Run(
         caller, request, recogniser, payer, now, services.clock.monotonic(), conversation,
-        *unpack(conversation.state, found.prompt),
-        conversation_caps(conversation, limits, callers_cap, now) + shared, found.balances, found.is_new, probe,
-        is_named=bool(name),
-        is_side_call=caller.is_side_call or kind == BY_RESTART or (kind == BY_ID and recogniser.is_opening),
-        is_unrecorded=stored is None,
+        unpack_shared(conversation.state), place.thread, place.state, place.prompt,
+        conversation_caps(conversation, limits, callers_cap, now) + shared, found.balances, found.is_new, place.is_new,
+        place.probe, place.next_thread,
+        is_unrecorded=place.is_unrecorded,
         is_paused=found.paused,
         openings=counts.get("opening", (0, 0))[0],
         agent_calls=counts.get("agent", (0, 0)),

@@ -14,6 +14,7 @@ from proxy.budget.room import Balance, HoldRequest
 from proxy.core.actions import ActionName, GuardAction
 from proxy.core.chat import Reply
 from proxy.core.errors import CallError, Stopped
+from proxy.guards.stops import ends_conversation
 from proxy.guards.verdict import Run, Verdict
 from proxy.policy.caller import Caller
 from proxy.policy.models import Deployment
@@ -80,7 +81,11 @@ class Outcome(Struct, frozen=True):
 
     @property
     def is_new_stop(self) -> bool:
-        return type(self.error) is Stopped and self.run is not None and self.run.conversation.status != self.error.code
+        """For the conversation, or for a sub-agent that stops alone."""
+        run, error = self.run, self.error
+        if not (run and isinstance(error, Stopped)):
+            return False
+        return (run.conversation if ends_conversation(run, error) else run.thread).status != error.code
 
     def explanation(self) -> tuple[list[str], str]:
         """(the names of its actions, the policy key that bound the call)"""

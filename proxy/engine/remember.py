@@ -4,71 +4,111 @@ from msgspec.structs import replace
 
 from proxy.apis.api import ConversationApi
 from proxy.budget import estimate
-from proxy.core.chat import Reply
+from proxy.budget.accounts import SUB_AGENTS
 from proxy.core.errors import Stopped
+from proxy.core.lru import BoundedMap
+from proxy.engine.marks import marks_for, open_calls_of
 from proxy.engine.outcome import Attempt, Outcome
 from proxy.guards import follow, limits, loops, routing, stops, tools
 from proxy.guards.verdict import Run, Verdict
 from proxy.ledger.contract import Save
 from proxy.runs.conversation import ACTIVE_SECONDS, Mark
-from proxy.runs.recognise import BY_ID, BY_RESTART
-from proxy.runs.state import PromptState, State, is_format_1, pack
-from proxy.runs.steps import read_action
+from proxy.runs.state import PromptState, SharedState, State, is_format_1, pack
+from proxy.runs.steps import Action, read_action
 
 
-def call(run: Run, verdict: Verdict, outcome: Outcome, now: float, *, has_left: bool) -> Save:
-    conversation, state, reply, served = run.conversation, verdict.state, outcome.reply, outcome.served
+def call(
+    run: Run, verdict: Verdict, outcome: Outcome, now: float, returning: BoundedMap[str, float], has_left: bool
+) -> Save:
+    conversation, reply, served, error = run.conversation, outcome.reply, outcome.served, outcome.error
+    shared, state, prompt = verdict.shared, verdict.state, run.prompt
     has_history = isinstance(run.request.api, ConversationApi)
-    is_followed = has_history and not run.is_side_call
-    status, prompt = conversation.status, run.prompt
-    if type(outcome.error) is Stopped:
-        status = outcome.error.code
-    if reply and is_followed:
-        action = read_action(reply.text, reply.calls)
+    is_followed = has_history and not run.is_restart
+    action = read_action(reply.text, reply.calls) if reply and has_history else None
+    if reply and action and is_followed:
         state = State(
             follow.after_reply(state.follow, reply, action, now), limits.after_reply(state.limits, outcome.findings),
             loops.after_reply(state.loop, run, reply, action), state.routing, state.stop,
         )  # fmt: skip
-        if not outcome.error:
-            status = "finished" if tools.is_final(reply, action, run.rules.tools) else "running"
-    elif reply and run.is_new and not has_history:
-        status = "finished"
-    if served and not outcome.error and not run.is_side_call:
+    if served and not error and not run.is_restart:
         prompt = _counted(run, verdict, served)
         state = replace(state, routing=routing.after_reply(state.routing, served.plan, is_fallback=served.is_fallback))
-    if error := outcome.error or outcome.would_refuse:
-        state = replace(state, stop=stops.after_call(state.stop, error, answered=outcome.has("answered")))
-
-    marks = _reply_marks(run, reply, now) if reply and has_history else []
-    restart_window = run.rules.conversation.restart_window if outcome.is_new_stop and not reply and run.steps else 0
-    if restart_window:  # some frameworks answer an error by starting the task again, which would look like a new run
-        marks = [Mark(BY_RESTART + conversation.opening, now + restart_window)]
-    elif has_left or reply.is_empty if reply else _may_be_lost(run, outcome):
+    if isinstance(stopped := error or outcome.would_refuse, Stopped):
+        shared, state = stops.after_stop(run, shared, state, stopped, answered=outcome.has("answered"))
+        state = replace(state, follow=follow.after_stop(state.follow, now)) if error else state
+    expects_retry = has_history and (has_left or reply.is_empty if reply else _may_be_lost(run, outcome))
+    if expects_retry:
         state = replace(state, follow=follow.before_retry(state.follow))
-        marks += [Mark(run.recogniser.retry_mark(), now + ACTIVE_SECONDS)] * (has_history and not run.is_named)
 
+    marks, twins_since = marks_for(run, verdict, reply, action, now, returning, expects_retry=expects_retry), 0.0
+    if _expects_restart(run, shared, outcome):
+        key = run.recogniser.restart_mark(conversation.opening)
+        marks = [Mark(key, now + (run.rules.conversation.restart_window or 0), run.thread.id)]
+        twins_since = now - ACTIVE_SECONDS
+    thread_status, status = _statuses(run, verdict, outcome, action)
+    # What is not saved stays as it is, which matters when another thread, or a late count, has changed it meanwhile.
+    is_upgrade = is_format_1(conversation.state)
+    new_status = "" if status == conversation.status else status
+    new_state = pack(shared) if is_upgrade or shared != run.shared else b""
+    new_prompt = pack(prompt) if is_upgrade or prompt is not run.prompt else b""
+    model = served.deployment.name if served and run.thread.kind != "side" else conversation.model
     conversation = replace(
-        conversation, status=status, last_at=now, state=pack(state),
+        conversation, status=new_status, last_at=now, state=new_state, as_of=run.now if new_status or new_state else 0,
         burn_nanousd=int(conversation.burn_at(now)) + outcome.nanousd if status == "running" else 0,
-        model=served.deployment.name if served else conversation.model or verdict.deployments[0].alias,
-        as_of=max(conversation.as_of, run.now if is_followed else 0),
+        model=model or verdict.deployments[0].alias,
     )  # fmt: skip
-    # A prompt that is not saved stays as it is, which matters when an earlier step's late count has just come in.
-    is_unchanged = prompt is run.prompt and not is_format_1(run.conversation.state)
-    twins_since = now - ACTIVE_SECONDS if restart_window else 0
-    return Save(
-        conversation.id, conversation, b"" if is_unchanged else pack(prompt), marks, twins_since, _accounts(run)
+    thread = replace(
+        run.thread, status=thread_status, state=pack(state), as_of=max(run.thread.as_of, run.now * is_followed)
     )
+    return Save(
+        conversation.id, conversation, thread, thread.id, new_prompt,
+        marks, twins_since, open_calls_of(run, action, now, returning) if not error else None, _accounts(run),
+    )  # fmt: skip
+
+
+def _statuses(run: Run, verdict: Verdict, outcome: Outcome, action: Action | None) -> tuple[str, str]:
+    """(the thread's, the conversation's)"""
+    thread, conversation, reply, error = run.thread.status, run.conversation.status, outcome.reply, outcome.error
+    if isinstance(error, Stopped):
+        return error.code, error.code if stops.ends_conversation(run, error) else conversation
+    if not reply or error or run.is_restart:
+        return thread, conversation
+    if action is None:
+        return ("finished", "finished") if run.is_new else (thread, conversation)
+    thread = "finished" if tools.is_final(reply, action, run.rules.tools) else "running"
+    if speaks_for_conversation(run, verdict):
+        return thread, thread
+    is_held_up = run.is_sub_agent and conversation in ("loop_detected", "step_limit")
+    return thread, "running" if thread == "running" and not is_held_up else conversation
+
+
+def speaks_for_conversation(run: Run, verdict: Verdict) -> bool:
+    """Whether the conversation has finished when this thread has."""
+    is_one_call = run.thread.kind == "side" and not verdict.state.follow.has_history
+    return not (run.is_sub_agent or run.is_restart or (is_one_call and not run.is_new))
+
+
+def _expects_restart(run: Run, shared: SharedState, outcome: Outcome) -> bool:
+    """Some frameworks answer an error by starting the task again, which would look like a new run."""
+    error, window = outcome.error, run.rules.conversation.restart_window
+    is_new_stop = isinstance(error, Stopped) and run.thread.status != error.code and not outcome.reply
+    is_own_task = not (shared.limits.spoke_again or run.is_sub_agent or run.recogniser.names.session)
+    return bool(window and is_new_stop and is_own_task and run.steps)
 
 
 def count(run: Run, verdict: Verdict, served: Attempt) -> Save:
     """Only the provider's count, as the rest of the state may be a later step's by now."""
-    prompt = run.prompt if run.is_side_call else _counted(run, verdict, served)
-    return Save(run.conversation.id, prompt=b"" if prompt is run.prompt else pack(prompt), accounts=_accounts(run))
+    prompt = run.prompt if run.is_restart else _counted(run, verdict, served)
+    return Save(
+        run.conversation.id,
+        thread_id=run.thread.id,
+        prompt=b"" if prompt is run.prompt else pack(prompt),
+        accounts=_accounts(run),
+    )
 
 
 def _accounts(run: Run) -> list[str]:
-    return [cap.limit.account for cap in run.caps]
+    return [run.conversation.id + SUB_AGENTS] * run.is_sub_agent + [cap.limit.account for cap in run.caps]
 
 
 def _counted(run: Run, verdict: Verdict, served: Attempt) -> PromptState:
@@ -76,18 +116,9 @@ def _counted(run: Run, verdict: Verdict, served: Attempt) -> PromptState:
     return estimate.after_reply(run.prompt, served.plan.quote.prompt, served.reply, will_recur=will_recur)
 
 
-def _reply_marks(run: Run, reply: Reply, now: float) -> list[Mark]:
-    if run.is_named:
-        lasting, brief = [run.recogniser.id_mark(id) for id in reply.references], list[str]()
-    else:
-        lasting, brief = run.recogniser.marks(reply, echoes_ids=bool(run.found_by and run.found_by.key[0] == BY_ID))
-    expires_at = run.conversation.expires_at
-    return [Mark(key, expires_at) for key in lasting] + [
-        Mark(key, min(expires_at, now + ACTIVE_SECONDS)) for key in brief
-    ]
-
-
 def _may_be_lost(run: Run, outcome: Outcome) -> bool:
     """Whether a repeat of this unanswered request needs a mark. One that lasting marks find does not, once stopped."""
     is_barely_known = run.found_by is None or run.found_by.max_uses > 0
-    return type(outcome.error) is not Stopped or (is_barely_known and not run.recogniser.is_opening)
+    return type(outcome.error) is not Stopped or (
+        is_barely_known and not (run.recogniser.is_opening or run.recogniser.is_impersonal)
+    )

@@ -94,3 +94,4 @@ class Services:
     send: Callable[[Order, Watch], Awaitable[Received]]
     model_label: Callable[[Deployment], str]
     summaries: BoundedMap[str, str]  # of dropped steps, so that each is paid for once
+    returning_tools: BoundedMap[str, float]  # marks that we left for such tools, and when

@@ -63,7 +63,7 @@ class _UncappedHolder(Holder):
             elif enforced.most < tokens:
                 self._actions.add("clamped", enforced.bound_by or "conversation.max_output_tokens_per_call")
         plan = Plan(quote, tokens, tokens)
-        return plan, uncapped(self._hold_request(plan, [cap.limit for cap in self._caps(now)], now))
+        return plan, uncapped(self._hold_request(plan, self._limits(self._caps(now)), now))
 
 
 class _Unenforced(Completion):

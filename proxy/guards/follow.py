@@ -1,6 +1,5 @@
 """Following a conversation: which steps a request shows for the first time, and whether a person spoke."""
 
-import re
 from collections.abc import Sequence
 from itertools import islice
 from zlib import crc32
@@ -9,43 +8,66 @@ from msgspec.structs import replace
 
 from proxy.apis.request import Request
 from proxy.core.chat import Reply, ToolCall, Turn
+from proxy.core.errors import Stop
 from proxy.guards.verdict import NewStep, Run, Verdict
-from proxy.runs.recognise import is_telling, reply_start
+from proxy.runs.recognise import BY_TEXT, is_telling, reply_start
+from proxy.runs.speakers import is_markup, typing_seconds, user_print
 from proxy.runs.state import FollowState
 from proxy.runs.steps import Action, Step, step_inside, steps_backwards
 
 REMEMBERED_USER_TURNS = 12
 READ_WHEN_JOINING = 12  # steps of a run that we meet late
-_SUMMARY = re.compile(r"summary of (?:the |our |this )?(?:\w+ )?(?:conversation|steps)|conversation summary|<summary")
 
 
 def read_steps(run: Run, verdict: Verdict) -> Verdict:
     request, state = run.request, verdict.state.follow
-    turns = request.history.recent(2 * READ_WHEN_JOINING if run.is_new else 2)
-    if run.is_side_call or not turns:
+    turns = request.history.recent(2 * READ_WHEN_JOINING if run.is_new_thread else 2)
+    if run.is_restart or not turns:
         return verdict
     history = steps_backwards(turns)
     step = next(history, None)
+    has_history = (
+        step is not None or bool(request.references) or (run.found_by is not None and run.found_by.key[0] == BY_TEXT)
+    )
+    state = replace(
+        state,
+        has_history=has_history,
+        instructions=run.recogniser.instructions if not request.references else state.instructions,
+    )
     if step is None or (request.references and _is_only_referred_to(step)):
-        if run.is_new:  # so whatever looks like a step in it is an example
-            return verdict.with_state(follow=replace(state, user_turns=(_user_print(turns[-1], after_results=False),)))
-        step = _step_without_history(turns, state)
+        # Whatever looks like a step in a thread's first request is an example.
+        step = Step(None, [], turns[-1]) if run.is_new_thread else _step_without_history(turns, state)
     if step is None:
         return verdict
     step_id = _step_id(request, turns[-1], step)
     if step_id == state.step_id and not _ends_in_our_reply(request, turns, step, state):
         return replace(verdict, step=step)  # a retry or a second sample
+    # The first words of a side call are a program's, and show no step either.
+    is_heard = has_history or run.thread.kind in ("main", "named") or bool(step.results)
+    seconds = run.now - state.replied_at if state.replied_at else None
     new_steps, user_turns = [], state.user_turns
-    for each in [*reversed(list(islice(history, READ_WHEN_JOINING if run.is_new else 0))), step]:
+    for each in [*reversed(list(islice(history, READ_WHEN_JOINING if run.is_new_thread else 0))), step]:
         by_person = False
         if each.spoken is not None:
-            said = _user_print(each.spoken, after_results=bool(each.results))
-            by_person = said not in user_turns and not _SUMMARY.search(each.spoken.text[:300].lower())
-            user_turns = (*user_turns[1 - REMEMBERED_USER_TURNS :], said)
-        seconds = run.now - state.replied_at if state.replied_at else 0
-        new_steps.append(NewStep(_to_judge(each, by_person), by_person, seconds))
+            by_person = not run.is_sub_agent and _is_a_person(
+                each, each.spoken, user_turns, seconds, verdict.state.stop
+            )
+            user_turns = (*user_turns[1 - REMEMBERED_USER_TURNS :], user_print(each.spoken))
+        judged = None if each.action is None and run.is_new_thread else _to_judge(each, by_person)
+        new_steps.append(NewStep(judged, by_person, seconds or 0))
     verdict = verdict.with_state(follow=replace(state, user_turns=user_turns, step_id=step_id))
-    return replace(verdict, step=step, new_steps=tuple(new_steps))
+    return replace(verdict, step=step, new_steps=tuple(new_steps) if is_heard else ())
+
+
+def _is_a_person(step: Step, spoken: Turn, earlier: Sequence[int], seconds: float | None, stop: Stop | None) -> bool:
+    """`seconds` have passed since our last reply, if that is known."""
+    if is_markup(spoken):
+        return False
+    if user_print(spoken) not in earlier:
+        return True
+    if step.results and not stop:  # that time went to the tool, and a reminder comes with each of its results
+        return False
+    return seconds is None or seconds >= typing_seconds(spoken)
 
 
 def _is_only_referred_to(step: Step) -> bool:
@@ -58,7 +80,7 @@ def _step_without_history(turns: Sequence[Turn], state: FollowState) -> Step | N
         return None
     if results := [turn for turn in turns if turn.role == "tool"]:
         return Step(None, results, last if last.role == "user" else None)
-    if _user_print(last, after_results=False) not in state.user_turns[:1] and (inline := step_inside(last.text)):
+    if user_print(last) not in state.user_turns[:1] and (inline := step_inside(last.text)):
         return inline
     return Step(None, [last]) if state.awaits_result else Step(None, [], last)
 
@@ -94,19 +116,20 @@ def _to_judge(step: Step, by_person: bool) -> Step | None:
     )  # it sends only its own turns
 
 
-def _user_print(turn: Turn, *, after_results: bool) -> int:
-    # A program's reminder after each result, such as "12 steps left", is the same turn whatever its numbers.
-    return crc32(turn.text.encode().translate(None, b" \t\r\n0123456789" if after_results else b" \t\r\n"))
-
-
 def _reply_print(text: str, calls: Sequence[ToolCall]) -> int:
     return crc32(reply_start(text, calls)) or 1
 
 
 def after_reply(state: FollowState, reply: Reply, action: Action, now: float) -> FollowState:
+    if reply.is_compaction:
+        return replace(state, replied_at=now)
     last_reply = _reply_print(reply.text, reply.calls)
     return replace(state, replied_at=now, last_reply=last_reply, awaits_result=not action.is_speech)
 
 
 def before_retry(state: FollowState) -> FollowState:
     return replace(state, last_reply=0)
+
+
+def after_stop(state: FollowState, now: float) -> FollowState:
+    return replace(state, replied_at=now)

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from proxy.budget.accounts import passed_warning, warnings
-from proxy.core.errors import Stop, busy
+from proxy.budget.room import UNSPENT
+from proxy.core.errors import STOP_CODES, Stop, busy
 from proxy.guards.verdict import Run, Verdict
+from proxy.runs.conversation import ACTIVE_SECONDS
 from proxy.runs.state import LimitsState
 
 STEP_LIMIT = Stop(
@@ -32,27 +34,56 @@ def check_rate(run: Run, verdict: Verdict) -> Verdict:
 
 
 def count(run: Run, verdict: Verdict) -> Verdict:
-    """Steps and time count from a person's last turn."""
-    if not (run.starts_afresh or any([step.by_person for step in verdict.new_steps])):
+    """Steps and time count from a person's last turn, in whichever thread that was."""
+    shared, own, conversation = verdict.shared.limits, verdict.state.limits, run.conversation
+    spent = run.balances.get(conversation.id, UNSPENT)
+    spoke = bool(verdict.new_steps) and verdict.new_steps[-1].by_person
+    if spoke or run.is_new or shared.resumes != conversation.resumes:
+        again = shared.spoke_again or (spoke and not (run.is_new and run.recogniser.is_opening))
+        starts = max(shared.starts, own.starts) + 1
+        shared = replace(
+            shared,
+            starts=starts,
+            started_at=run.now,
+            steps_before=spent.steps,
+            resumes=conversation.resumes,
+            spoke_again=again,
+        )
+    if run.now - conversation.last_at >= ACTIVE_SECONDS or conversation.status in STOP_CODES:
+        shared = replace(shared, counted_nanousd=spent.nanousd, counted_steps=run.steps)
+    if shared is not verdict.shared.limits:
+        verdict = replace(verdict, shared=replace(verdict.shared, limits=shared))
+    if own.starts >= shared.starts:
         return verdict
-    told_budget = verdict.state.limits.told_budget
-    return verdict.with_state(limits=LimitsState(run.now, run.steps, run.conversation.resumes, told_budget))
+    own = LimitsState(
+        shared.starts, run.balances.get(run.steps_account, UNSPENT).steps, shared.resumes, own.told_budget
+    )
+    return replace(verdict.with_state(limits=own), starts_again=not run.is_new_thread or run.is_new)
 
 
-def reached(run: Run, state: LimitsState) -> Stop | None:
+def steps_before(run: Run, verdict: Verdict) -> int:
+    """Those in this thread's account that no longer count."""
+    return (verdict.state.limits if run.is_sub_agent else verdict.shared.limits).steps_before
+
+
+def _steps_used(run: Run, verdict: Verdict) -> int:
+    return run.balances.get(run.steps_account, UNSPENT).steps - steps_before(run, verdict)
+
+
+def reached(run: Run, verdict: Verdict) -> Stop | None:
     limits = run.rules.conversation
-    if limits.max_steps is not None and run.steps - state.steps_before >= limits.max_steps:
+    if limits.max_steps is not None and _steps_used(run, verdict) >= limits.max_steps:
         return STEP_LIMIT
-    if limits.max_duration is not None and run.now - state.spoke_at > limits.max_duration:
+    if limits.max_duration is not None and run.now - verdict.shared.limits.started_at > limits.max_duration:
         return TIME_LIMIT
     return None
 
 
 def warn(run: Run, verdict: Verdict) -> Verdict:
     limits, state = run.rules.conversation, verdict.state.limits
-    if used := passed_warning((run.steps - state.steps_before) / limits.max_steps if limits.max_steps else 0, limits):
+    if used := passed_warning(_steps_used(run, verdict) / limits.max_steps if limits.max_steps else 0, limits):
         verdict = verdict.acted("warned", "conversation.max_steps")
-    if not limits.tell_model or run.is_side_call:
+    if not limits.tell_model or run.is_restart or run.thread.kind == "side":
         return verdict
     spent = max((level for _, level in warnings(run.caps, run.balances, limits)), default=0)
     notes = [f"{spent:.0%} of the budget for this task is spent. Plan to finish soon."] * (spent > state.told_budget)
@@ -63,9 +94,9 @@ def warn(run: Run, verdict: Verdict) -> Verdict:
     return verdict.acted("told", notes=(*verdict.notes, *notes)) if notes else verdict
 
 
-def is_too_early_to_answer(run: Run, state: LimitsState) -> bool:
+def is_too_early_to_answer(run: Run, verdict: Verdict) -> bool:
     least = run.rules.tools.min_steps
-    return least is not None and not state.reasked_early_answer and run.steps + 1 - state.steps_before < least
+    return least is not None and not verdict.state.limits.reasked_early_answer and _steps_used(run, verdict) + 1 < least
 
 
 def after_reply(state: LimitsState, findings: Sequence[str]) -> LimitsState:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from proxy.apis.api import ConversationApi
+from proxy.apis.responses import COMPACTION
 from proxy.core.chat import Reply, ToolCall
 from proxy.core.errors import Stop, Stopped
 from proxy.guards.verdict import Run, Verdict
@@ -67,13 +68,16 @@ def check_opening(run: Run, verdict: Verdict) -> Verdict:
 
 def observe(run: Run, verdict: Verdict) -> Verdict:
     """Adds the new steps to the evidence."""
-    state, repeats = _forgiven(verdict.state.loop) if run.starts_afresh else verdict.state.loop, 0
+    state, repeats = verdict.state.loop, 0
     for new in verdict.new_steps if run.rules.loops.enabled else ():
         if new.step:
             state, repeats = _add_step(state, new.step, new.tool_seconds, run)
         if new.by_person:
-            state = replace(state, nudged=False) if new.step or run.state.stop else _forgiven(state)
-    return replace(verdict, state=replace(verdict.state, loop=state), repeats=repeats)
+            state = replace(state, nudged=False) if new.step else _forgiven(state)
+    if run.state.limits.resumes != run.conversation.resumes or (verdict.starts_again and run.state.stop):
+        state = state if run.is_new_thread else _forgiven(state)
+    shared = replace(verdict.shared, looping="") if run.state.loop.nudged > state.nudged else verdict.shared
+    return replace(verdict, shared=shared, state=replace(verdict.state, loop=state), repeats=repeats)
 
 
 def _add_step(state: LoopState, step: Step, tool_seconds: float, run: Run) -> tuple[LoopState, int]:
@@ -112,10 +116,12 @@ def _add_step(state: LoopState, step: Step, tool_seconds: float, run: Run) -> tu
 
 
 def after_reply(state: LoopState, run: Run, reply: Reply, action: Action) -> LoopState:
+    if reply.is_compaction:
+        return state
     if reply.is_empty and run.rules.loops.enabled:
         cycles = (sum(state.cycles[:1]) + 1,)
         return replace(state, staleness=state.staleness + STALE, kind="empty", cycles=cycles, pending=None)
-    calls = watched_calls(action.calls, run.rules.loops) if run.is_named or reply.references else ()
+    calls = watched_calls(action.calls, run.rules.loops) if run.recogniser.names.session or reply.references else ()
     return replace(state, pending=prints.action_print(action.thought, calls) if calls else None)
 
 
@@ -174,12 +180,14 @@ def nudge(run: Run, verdict: Verdict) -> Verdict:
     state, loops, request = verdict.state.loop, run.rules.loops, verdict.request
     if not (state.staleness and loops.enabled and _share_of_stop(state, loops) >= NUDGE_SHARE):
         return verdict
-    if run.is_side_call or not isinstance(request.api, ConversationApi):
+    if run.is_restart or not isinstance(request.api, ConversationApi) or request.api is COMPACTION:
         return verdict
     if loops.nudge:
         note = getattr(loops.notes, state.kind).replace("{action}", _quoted(verdict.step))
         verdict = verdict.acted("nudged", "loops", notes=(f"{note} {loops.notes.advice}".strip(),))
-        verdict = verdict.with_state(loop=replace(state, nudged=True))
+        verdict = replace(
+            verdict.with_state(loop=replace(state, nudged=True)), shared=replace(verdict.shared, looping=state.kind)
+        )
     if loops.temperature is not None:
         verdict = replace(verdict, request=request.api.with_temperature(request, loops.temperature))
     if loops.model and not request.references:

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from proxy.apis.messages import MESSAGES
 from proxy.apis.request import Request
 from proxy.budget.plan import Plan
 from proxy.core.errors import Refusal
@@ -24,6 +25,8 @@ def choose(run: Run, verdict: Verdict) -> Verdict:
     if request.references or request.stored_prompt:  # only one upstream holds that state
         keeper = (request.references and state.upstream) or deployments[0].upstream.name
         kept = [deployment for deployment in deployments if deployment.upstream.name == keeper]
+    if request.references and request.api is MESSAGES:  # and here only the model that began it
+        kept = [deployment for deployment in kept if deployment.alias == (state.model or model)]
     verdict = replace(verdict, home=deployments[0].upstream, deployments=kept or deployments[:1])
     if request.unmetered:
         return verdict.refused(Refusal("unguarded_endpoint", request.unmetered))
@@ -40,7 +43,13 @@ def unpriced() -> Refusal:
 def after_reply(state: RoutingState, plan: Plan, *, is_fallback: bool) -> RoutingState:
     upstream = plan.quote.deployment.upstream.name
     downgraded_for = state.downgraded_for if is_fallback else plan.downgraded_for or state.downgraded_for
-    return RoutingState(upstream, state.mixed or state.upstream not in ("", upstream), state.route, downgraded_for)
+    return RoutingState(
+        upstream,
+        state.mixed or state.upstream not in ("", upstream),
+        state.route,
+        downgraded_for,
+        plan.quote.deployment.alias,
+    )
 
 
 def _matches(route: Route, request: Request) -> bool:

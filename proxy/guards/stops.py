@@ -1,10 +1,14 @@
-"""A stop lasts from call to call, until what caused it has changed."""
+"""A stop lasts from call to call, until what caused it has changed.
+
+A loop's stop is its thread's own, and a budget's is shared by all. The others follow from counts that threads share.
+"""
 
 from msgspec.structs import replace
 
 from proxy.core.errors import CallError, Stop, Stopped
 from proxy.guards import limits, loops
 from proxy.guards.verdict import Run, Verdict
+from proxy.runs.state import SharedState, State
 
 
 def operator_stop(*, paused: bool) -> Stopped:
@@ -21,28 +25,38 @@ def check_operator(run: Run, verdict: Verdict) -> Verdict:
 
 
 def check(run: Run, verdict: Verdict) -> Verdict:
-    stop, reached = verdict.state.stop, limits.reached(run, verdict.state.limits)
-    if stop and not _still_applies(stop, run, verdict, reached):
-        stop, verdict = None, verdict.with_state(stop=None)
-    stop = stop or loops.stop(verdict.state.loop, run.rules.loops) or reached
+    own, shared, reached = verdict.state.stop, verdict.shared.stop, limits.reached(run, verdict)
+    if own and not _still_applies(own, run, verdict, reached, run.state.limits.resumes):
+        own, verdict = None, verdict.with_state(stop=None)
+    if shared and shared.cap and not _still_applies(shared, run, verdict, reached, run.shared.limits.resumes):
+        shared, verdict = None, replace(verdict, shared=replace(verdict.shared, stop=None))
+    budget = shared if shared and shared.cap else None  # any other is kept only to be shown
+    stop = own or budget or loops.stop(verdict.state.loop, run.rules.loops) or reached
     return verdict.refused(Stopped(stop)) if stop else verdict
 
 
-def _still_applies(stop: Stop, run: Run, verdict: Verdict, reached: Stop | None) -> bool:
+def _still_applies(stop: Stop, run: Run, verdict: Verdict, reached: Stop | None, resumes: int) -> bool:
     match stop.code:
         case "stopped_by_operator":
             return run.conversation.halted or run.is_paused
-        case _ if run.starts_afresh:
+        case _ if resumes != run.conversation.resumes:
             return False
         case "step_limit" | "time_limit":
             return reached is not None
         case "loop_detected":
-            return run.rules.loops.enabled and not any(step.by_person for step in verdict.new_steps)
+            return run.rules.loops.enabled and not verdict.starts_again
     return any(cap.identity == stop.cap for cap in run.caps)
 
 
-def after_call(standing: Stop | None, error: CallError | None, *, answered: bool) -> Stop | None:
-    if not isinstance(error, Stopped):
-        return standing
-    stop = standing if standing and standing.code == error.code else error.stop
-    return replace(stop, answered=True) if answered else stop
+def ends_conversation(run: Run, error: CallError | None) -> bool:
+    """A sub-agent's loop or step limit ends only that sub-agent."""
+    return isinstance(error, Stopped) and not (run.is_sub_agent and error.code in ("loop_detected", "step_limit"))
+
+
+def after_stop(
+    run: Run, shared: SharedState, state: State, error: Stopped, *, answered: bool
+) -> tuple[SharedState, State]:
+    stop = state.stop if state.stop and state.stop.code == error.code else replace(error.stop, answered=False)
+    if ends_conversation(run, error) and not (shared.stop and shared.stop.cap and not stop.cap):
+        shared = replace(shared, stop=replace(stop, answered=False))
+    return shared, replace(state, stop=replace(stop, answered=True) if answered else stop)

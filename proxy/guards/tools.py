@@ -46,7 +46,7 @@ def _is_empty(turn: Turn) -> bool:
 def mend_results(run: Run, verdict: Verdict) -> Verdict:
     """Older results are mended as they were when new, so that prompt caches survive."""
     rules, request, api = run.rules.tools, verdict.request, verdict.request.api
-    if (rules.empty_results == "count" and not rules.max_result_chars) or run.is_side_call:
+    if rules.empty_results == "count" and not rules.max_result_chars:
         return verdict
     cut, marked = {}, {}
     for index, turn in enumerate(request.turns):
@@ -66,7 +66,7 @@ def holds_streams_back(run: Run, verdict: Verdict) -> bool:
     """Whether a reply may have to be changed after it is complete."""
     rules = run.rules.tools
     checks = rules.invalid_calls == "reask" if run.request.tools else rules.invented_observations == "cut"
-    return checks or is_too_early_to_answer(run, verdict.state.limits)
+    return checks or is_too_early_to_answer(run, verdict)
 
 
 class Review(Struct, frozen=True):
@@ -85,7 +85,7 @@ def review(run: Run, verdict: Verdict, reply: Reply) -> Review:
         reask = GuardAction("reasked", "tools.invalid_calls") if rules.invalid_calls == "reask" else None
         result = Review((*findings, fault[0]), reask, f"Your last reply was not used. {fault[1]} Try again.")
     elif (
-        is_too_early_to_answer(run, verdict.state.limits)
+        is_too_early_to_answer(run, verdict)
         and (request.tools or any(marker in reply.text for marker in rules.final_markers))
         and is_final(reply, read_action(reply.text, reply.calls), rules)
     ):

@@ -7,22 +7,22 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from proxy.apis.request import Request
-from proxy.budget.accounts import Cap
-from proxy.budget.room import UNSPENT, Balance
+from proxy.budget.accounts import Cap, all_steps, thread_account
+from proxy.budget.room import Balance
 from proxy.core.actions import ActionName, GuardAction
 from proxy.core.chat import Turn
 from proxy.core.errors import CallError
 from proxy.policy.caller import Caller
 from proxy.policy.models import Deployment, Upstream
 from proxy.policy.schema import Rules, Timeouts
-from proxy.runs.conversation import Conversation, Probe
-from proxy.runs.recognise import Recogniser
-from proxy.runs.state import PromptState, State
+from proxy.runs.conversation import Conversation, Probe, Thread
+from proxy.runs.recognise import BY_RESTART, Recogniser
+from proxy.runs.state import PromptState, SharedState, State
 from proxy.runs.steps import Step
 
 
 class Run(Struct, frozen=True):
-    """One request in its conversation, as the ledger knew that when the request arrived."""
+    """One request in its conversation and thread, as the ledger knew them when the request arrived."""
 
     caller: Caller
     request: Request  # as sent
@@ -31,14 +31,16 @@ class Run(Struct, frozen=True):
     now: float  # by the ledger's clock
     started: float  # by the monotonic one, for deadlines
     conversation: Conversation
+    shared: SharedState
+    thread: Thread
     state: State
     prompt: PromptState
     caps: Sequence[Cap]
     balances: Mapping[str, Balance]
-    is_new: bool = False
+    is_new: bool = False  # the conversation is
+    is_new_thread: bool = False
     found_by: Probe | None = None
-    is_named: bool = False  # by the caller
-    is_side_call: bool = False  # it only quotes the conversation, as a request for a summary does
+    next_thread: str = ""  # where a request that continues this one's history belongs, if not in its thread
     is_unrecorded: bool = False  # the ledger is away, and the policy fails open
     is_paused: bool = False  # its agent is
     openings: int = 0  # equal to this one, lately
@@ -49,14 +51,23 @@ class Run(Struct, frozen=True):
         return self.caller.profile.rules
 
     @property
-    def steps(self) -> int:
-        """Model calls so far."""
-        return self.balances.get(self.conversation.id, UNSPENT).steps
+    def is_sub_agent(self) -> bool:
+        return self.thread.kind == "sub-agent"
 
     @property
-    def starts_afresh(self) -> bool:
-        """It is new, or an operator has just resumed it."""
-        return self.is_new or self.state.limits.resumes != self.conversation.resumes
+    def is_restart(self) -> bool:
+        """It starts a stopped task again, and so shows no step of it."""
+        return self.found_by is not None and self.found_by.key[0] == BY_RESTART
+
+    @property
+    def steps_account(self) -> str:
+        """Where this thread's steps count against `max_steps`."""
+        return thread_account(self.conversation.id, self.thread.id) if self.is_sub_agent else self.conversation.id
+
+    @property
+    def steps(self) -> int:
+        """Model calls so far, by all threads."""
+        return all_steps(self.conversation.id, self.balances)
 
 
 class NewStep(Struct, frozen=True, gc=False):
@@ -84,6 +95,7 @@ class Trimming(Struct, frozen=True):
 
 class Verdict(Struct, frozen=True):
     request: Request  # with the guards' edits
+    shared: SharedState
     state: State
     timeouts: Timeouts
     deployments: Sequence[Deployment] = ()  # the model asked for, then its fallbacks
@@ -92,6 +104,7 @@ class Verdict(Struct, frozen=True):
     refusal: CallError | None = None
     step: Step | None = None  # the latest
     new_steps: tuple[NewStep, ...] = ()
+    starts_again: bool = False  # since this thread's last call, a person spoke or an operator resumed it
     repeats: int = 0  # how many steps back the latest step's like was
     notes: tuple[str, ...] = ()  # for the model
     trimming: Trimming | None = None

@@ -8,9 +8,11 @@ from msgspec import Struct
 
 from proxy.budget.room import Balance, HoldRequest
 from proxy.core.errors import Refusal
-from proxy.runs.conversation import Conversation, Mark, Probe
+from proxy.runs.conversation import MAIN, Conversation, Mark, Probe, Thread
 
 LEASE_SECONDS = 30  # a proxy that has not renewed for this long is dead, and its holds are charged
+OPEN_CALLS_READ = 200
+THREADS_READ = 2000
 
 
 class LedgerUnavailable(Refusal):
@@ -34,21 +36,37 @@ class Counter(Struct, frozen=True, gc=False):
 
 
 class Lookup(Struct, frozen=True):
-    new: Conversation  # the one to return, or to start, when no probe matches
+    """The steps are: `probes`; perhaps `Missed`; `last_probes`; `new`, which is started unless it exists."""
+
+    new: Conversation
     probes: Sequence[Probe] = ()
     accounts: Sequence[str] = ()
-    day_suffix: str = ""  # also read the account named by the conversation's id and this
+    suffixes: Sequence[str] = ()  # also read the accounts named by the conversation's id and each of these
     counters: Sequence[Counter] = ()
+    thread: str = MAIN  # to read, unless a mark names one
+    is_thread_named: bool = False  # then no mark does
+    is_named: bool = False  # only marks of `new` count
+    is_tentative: bool = False  # give `Missed` if no probe matches...
+    reads_open_calls: bool = False  # ...or if the scope has open calls
+    scope: str = ""  # of open calls. A thread's own are closed when a request continues it
+    last_probes: Sequence[Probe] = ()
+
+
+class Missed(Struct, frozen=True):
+    open_calls: Sequence[bytes]  # the newest `OPEN_CALLS_READ`
 
 
 class Found(Struct, frozen=True):
     conversation: Conversation
     balances: dict[str, Balance]
-    probe: int = -1  # which one matched
+    probe: int = -1  # which one matched, `last_probes` counted after the others
     is_new: bool = False
     counts: Sequence[tuple[int, float]] = ()  # for each counter: its count, and when it starts again
     paused: bool = False  # the agent is
-    prompt: bytes = b""  # the conversation's `PromptState`
+    thread_id: str = MAIN
+    thread: Thread | None = None  # None until its first call has ended
+    prompt: bytes = b""  # its `PromptState`
+    was_taken: bool = False  # the mark was, by another request
 
 
 class Grant(Struct, frozen=True):
@@ -65,16 +83,20 @@ class Settlement(Struct, frozen=True):
     nanousd: int = 0
     tokens: int = 0
     steps: int = 0
+    without_steps: str = ""  # an account in which they don't count
 
 
 class Save(Struct, frozen=True):
     """What a call leaves for the next. Parts that are not given stay as they are."""
 
     id: str
-    conversation: Conversation | None = None
+    conversation: Conversation | None = None  # an empty status or state stays as it is
+    thread: Thread | None = None
+    thread_id: str = MAIN
     prompt: bytes = b""
     marks: Sequence[Mark] = ()
-    unless_twin_since: float = 0  # leave no marks if a run with the same opening was running after this time
+    unless_twin_since: float = 0  # leave no marks if a run with the same opening ran or finished after this time
+    open_calls: tuple[str, bytes, float] | None = None  # the thread's: their scope, themselves, and their expiry
     accounts: Sequence[str] = ()  # whose balances to give
 
 
@@ -103,7 +125,7 @@ class Ledger(Protocol):
     def now(self) -> float:
         """The store's time, which all its proxies share."""
 
-    async def find(self, lookup: Lookup) -> Found: ...
+    async def find(self, lookup: Lookup) -> Found | Missed: ...
 
     async def hold(self, request: HoldRequest) -> Grant:
         """Holds against every account or none. A hold is never taken twice under one id."""
@@ -128,6 +150,9 @@ class Ledger(Protocol):
 
     async def conversations(self, ids: Sequence[str]) -> list[Conversation]:
         """Those of them that exist."""
+
+    async def threads(self, conversation: str) -> list[Thread]:
+        """The first `THREADS_READ`, oldest first and without their state."""
 
     async def search(self, query: Query) -> list[Conversation]: ...
 

@@ -8,7 +8,7 @@ from typing import Self
 
 from proxy.budget.charge import Charge
 from proxy.budget.room import Balance, HoldRequest, uncapped
-from proxy.ledger.contract import Found, Grant, Ledger, LedgerUnavailable, Lookup, Save, Settlement
+from proxy.ledger.contract import Found, Grant, Ledger, LedgerUnavailable, Lookup, Missed, Save, Settlement
 
 MAX_OWED = 400_000
 
@@ -20,9 +20,9 @@ class Hold:
         self.request, self.output_tokens, self.nanousd = request, output_tokens, request.nanousd(output_tokens)
         self._settle, self._settlement = settle, Settlement(request.id)
 
-    def charge(self, charge: Charge, *, is_step: bool = False) -> None:
+    def charge(self, charge: Charge, *, is_step: bool = False, without_steps: str = "") -> None:
         tokens = charge.usage.input + charge.usage.output
-        self._settlement = Settlement(self.request.id, charge.nanousd, tokens, int(is_step))
+        self._settlement = Settlement(self.request.id, charge.nanousd, tokens, int(is_step), without_steps)
 
     def __enter__(self) -> Self:
         return self
@@ -44,7 +44,7 @@ class Holds:
     def owed(self) -> int:
         return len(self._owed)
 
-    async def find(self, lookup: Lookup, *, fails_open: bool) -> Found | None:
+    async def find(self, lookup: Lookup, *, fails_open: bool) -> Found | Missed | None:
         """None when the ledger is away and the call may go on without it."""
         try:
             return await self.ledger.find(lookup) if self.is_reachable or not fails_open else None

@@ -3,7 +3,7 @@
 -- Every record carries its expiry, so that both stores agree on what exists; the key's own expiry frees the memory.
 
 local NEVER, P = 1e11, 'loopfuse:'
-local LEASE, SHARE_BESIDE_OTHERS = 30, 50
+local LEASE, SHARE_BESIDE_OTHERS, MARKS_READ, OPEN_CALLS_READ, THREADS_READ = 30, 50, 8, 200, 2000
 local call, args = redis.call, cjson.decode(ARGV[2])
 local now = tonumber(ARGV[3])
 if not now then
@@ -13,6 +13,7 @@ end
 
 local function int(number) return string.format('%.0f', number) end
 local function real(number) return string.format('%.6f', number) end
+local function exact(number) return string.format('%.17g', number) end
 local function given(value) return value ~= cjson.null and value or nil end
 
 local function expire(key, at)
@@ -73,7 +74,7 @@ end
 -- Conversations: a hash. `body` is the proxy's own encoding; the other fields are those that scripts need.
 
 local function conversation(id)
-  local c = call('HMGET', P .. 'c:' .. id, 'body', 'expires_at', 'last_at', 'status', 'halted', 'granted', 'resumes', 'prompt')
+  local c = call('HMGET', P .. 'c:' .. id, 'body', 'expires_at', 'last_at', 'status', 'halted', 'granted', 'resumes', 'state')
   if c[1] and tonumber(c[2]) > now then return c end
 end
 
@@ -81,8 +82,8 @@ local function conversation_reply(c) return {c[1], c[4], c[5] or 0, c[6] or 0, c
 
 local function save_conversation(c, body)
   local key = P .. 'c:' .. c.id
-  call('HSET', key, 'body', body, 'expires_at', real(c.expires_at), 'last_at', real(c.last_at), 'status', c.status, 'agent', c.agent,
-    'as_of', string.format('%.17g', c.as_of))
+  call('HSET', key, 'body', body, 'expires_at', real(c.expires_at), 'last_at', real(c.last_at), 'agent', c.agent)
+  call('HSETNX', key, 'status', 'running')
   expire(key, c.expires_at)
 end
 
@@ -92,32 +93,80 @@ local function index_conversation(c, nanousd)
   end
 end
 
--- Marks: a sorted set of "conversation uses expiry", scored by time, less TAKEN once a request has continued it.
+-- Threads: a hash each, and a sorted set of their ids for each conversation.
+
+local function thread(id, thread_id)
+  local t = call('HMGET', P .. 'th:' .. id .. '/' .. thread_id, 'body', 'prompt', 'expires_at', 'as_of')
+  if t[1] and tonumber(t[3]) > now then return t end
+end
+
+-- Open calls: for each scope, a hash of them by thread, and a sorted set of their expiry.
+
+local function close_calls(scope, ...)
+  call('HDEL', P .. 'oc:' .. scope, ...)
+  call('ZREM', P .. 'oce:' .. scope, ...)
+end
+
+local function open_calls(scope)
+  local threads = call('ZREVRANGEBYSCORE', P .. 'oce:' .. scope, '+inf', '(' .. real(now), 'LIMIT', 0, OPEN_CALLS_READ)
+  return #threads > 0 and call('HMGET', P .. 'oc:' .. scope, unpack(threads)) or {}
+end
+
+-- Marks: a sorted set of "conversation[/thread] uses expiry", scored by time, less TAKEN once a request has continued it.
 
 local TAKEN = 4e9
 
-local function take_mark(probe)
-  local key = P .. 'm:' .. probe.key
-  for offset = 0, 960, 64 do
-    local marks = call('ZREVRANGE', key, offset, offset + 63, 'WITHSCORES')
-    for i = 1, #marks, 2 do
-      local id, uses, expires_at = string.match(marks[i], '(%S+) (%S+) (%S+)')
-      local score, c = tonumber(marks[i + 1]), tonumber(expires_at) > now and conversation(id)
-      if c and (probe.max_uses == 0 or tonumber(uses) < probe.max_uses)
-        and (probe.active_within == 0 or tonumber(c[3]) >= now - probe.active_within) then
-        call('ZADD', key, real(score < 0 and score or score - TAKEN), id .. ' ' .. int(uses + 1) .. ' ' .. expires_at)
-        call('ZREM', key, marks[i])
-        return c, id
-      end
+local function read_marks(key, within)
+  local marks, entries = {}, call('ZREVRANGE', key, 0, 8 * MARKS_READ - 1, 'WITHSCORES')
+  for i = 1, #entries, 2 do
+    local place, uses, expires_at = string.match(entries[i], '(%S*) (%S+) (%S+)')
+    local id, thread_id = string.match(place, '([^/]*)/?(.*)')
+    local c = tonumber(expires_at) > now and (not within or id == within) and conversation(id)
+    if c then
+      marks[#marks + 1] = {entry = entries[i], score = tonumber(entries[i + 1]), place = place, uses = tonumber(uses),
+        expires_at = expires_at, id = id, thread = thread_id == '' and 'main' or thread_id, c = c}
+      if #marks == MARKS_READ then break end
     end
-    if #marks < 128 then return end
   end
+  return marks
+end
+
+-- As choose_mark in runs/conversation.py.
+local function choose_mark(probe, marks)
+  local first, is_shared, several_untaken
+  for _, mark in ipairs(marks) do
+    is_shared = is_shared or mark.id ~= marks[1].id
+    if (probe.max_uses == 0 or mark.uses < probe.max_uses) and (not probe.only_running or mark.c[4] == 'running')
+      and (probe.active_within == 0 or tonumber(mark.c[3]) >= now - probe.active_within) then
+      first = first or mark
+      several_untaken = several_untaken or (mark.score > 0 and mark.id ~= first.id)
+    end
+  end
+  if not first or probe.if_shared == 'any' or not is_shared then return first end
+  local is_clear = now - first.score < probe.unless_within or (probe.if_shared == 'untaken' and not several_untaken)
+  if first.score > 0 and is_clear then return first end
+end
+
+local function take_first(probes, within)
+  for index, probe in ipairs(probes) do
+    local key = P .. 'm:' .. probe.key
+    local mark = choose_mark(probe, read_marks(key, within))
+    if mark then
+      local score = mark.score < 0 and mark.score or mark.score - TAKEN
+      call('ZADD', key, real(score), mark.place .. ' ' .. int(mark.uses + 1) .. ' ' .. mark.expires_at)
+      call('ZREM', key, mark.entry)
+      return mark, index - 1
+    end
+  end
+  return nil, -1
 end
 
 local function leave_mark(mark, id)
   local key = P .. 'm:' .. mark.key
+  if mark.is_only then call('DEL', key) end
   local newest = call('ZREVRANGE', key, 0, 0, 'WITHSCORES')[2]
-  call('ZADD', key, real(math.max(now, (tonumber(newest) or 0) + 2e-6)), id .. ' 0 ' .. real(mark.expires_at))
+  local entry = id .. '/' .. mark.thread .. ' 0 ' .. real(mark.expires_at)
+  call('ZADD', key, real(math.max(now, (tonumber(newest) or 0) + 2e-6)), entry)
   if newest then call('ZREMRANGEBYRANK', key, 0, -10001) end
   expire_no_sooner(key, mark.expires_at, not newest)
 end
@@ -125,7 +174,8 @@ end
 local function has_twin(c, since)
   for _, id in ipairs(call('ZREVRANGE', P .. 'o:' .. c.opening, 0, 999)) do
     local twin = id ~= c.id and conversation(id)
-    if twin and twin[4] == 'running' and (tonumber(twin[3]) >= since or balance(id)[6] > 0) then return true end
+    local is_healthy = twin and (twin[4] == 'running' or twin[4] == 'finished')
+    if is_healthy and (tonumber(twin[3]) >= since or balance(id)[6] > 0) then return true end
   end
 end
 
@@ -148,7 +198,7 @@ local function renew(owner)
   expire(OWNERS, now + KEPT)
 end
 
-local function release(owner, id, nanousd, tokens, steps)
+local function release(owner, id, nanousd, tokens, steps, without_steps)
   local packed = call('HGET', P .. 'h:' .. owner, id)
   if not packed then return 0 end
   call('HDEL', P .. 'h:' .. owner, id)
@@ -157,7 +207,8 @@ local function release(owner, id, nanousd, tokens, steps)
   for _, account in ipairs(accounts) do
     local b = balance(account)
     if b[6] > 0 then
-      b = {b[1] + nanousd, b[2] + tokens, b[3] + steps, b[4] - held_nanousd, b[5] - held_tokens, b[6] - 1, b[7]}
+      b = {b[1] + nanousd, b[2] + tokens, b[3] + (account == without_steps and 0 or steps),
+        b[4] - held_nanousd, b[5] - held_tokens, b[6] - 1, b[7]}
       save_balance(account, b)
       local prefix = string.match(account, '^b/.*/')
       if prefix then add_to_index(P .. 'in:' .. prefix, int(b[1]), account, b[7]) end
@@ -170,31 +221,37 @@ end
 local operations = {}
 
 function operations.find()
-  local c, id, matched, is_new = nil, args.new.id, -1, 0
-  for index, probe in ipairs(args.probes) do
-    local found, found_id = take_mark(probe)
-    if found then
-      c, id, matched = found, found_id, index - 1
-      break
-    end
+  local within = args.is_named and args.new.id
+  local mark, matched = take_first(args.probes, within)
+  local is_continued = mark or args.is_thread_named
+  if not mark then
+    local calls = args.reads_open_calls and open_calls(args.scope) or {}
+    if #calls > 0 or args.is_tentative then return {calls} end
+    mark, matched = take_first(args.last_probes, within)
+    if mark then matched = matched + #args.probes end
   end
-  c = c or conversation(id)
+  local id = mark and mark.id or args.new.id
+  local c = mark and mark.c or conversation(id)
   if not c then
-    is_new = 1
     call('DEL', P .. 'c:' .. id)
     save_conversation(args.new, ARGV[4])
     index_conversation(args.new, 0)
     add_to_index(P .. 'o:' .. args.new.opening, real(now), id, now + 86400)
     call('ZREMRANGEBYRANK', P .. 'o:' .. args.new.opening, 0, -1001)
   end
+  local thread_id = mark and not args.is_thread_named and mark.thread or args.thread
+  local t = thread(id, thread_id) or {''}
+  if is_continued then close_calls(args.scope, id .. '/' .. thread_id) end
   local accounts, balances, counts = {id}, {}, {}
-  if args.day_suffix ~= '' then accounts[2] = id .. args.day_suffix end
+  for _, suffix in ipairs(args.suffixes) do accounts[#accounts + 1] = id .. suffix end
   for _, account in ipairs(args.accounts) do accounts[#accounts + 1] = account end
+  if thread_id ~= 'main' then accounts[#accounts + 1] = id .. '/t/' .. thread_id end
   for i, account in ipairs(accounts) do balances[i] = {account, shown(balance(account))} end
   for i, counter in ipairs(args.counters) do
-    counts[i] = (is_new == 1 or not counter.only_if_new) and count(counter) or {0, real(now)}
+    counts[i] = not (c and counter.only_if_new) and count(counter) or {0, real(now)}
   end
-  return {c and conversation_reply(c) or {}, balances, matched, is_new, counts, call('SISMEMBER', P .. 'paused', args.new.agent)}
+  return {c and conversation_reply(c) or {}, balances, matched, counts, call('SISMEMBER', P .. 'paused', args.new.agent),
+    thread_id, {t[1], t[2] or ''}, mark and mark.score < 0 and 1 or 0}
 end
 
 function operations.hold()
@@ -228,23 +285,54 @@ end
 
 function operations.settle()
   local s, owner = args[1], args[2]
-  release(owner, s.hold, s.nanousd, s.tokens, s.steps)
+  release(owner, s.hold, s.nanousd, s.tokens, s.steps, s.without_steps)
 end
 
 function operations.save()
-  local c, key = given(args.conversation), P .. 'c:' .. args.id
-  local as_of = tonumber(call('HGET', key, 'as_of'))
-  local is_current = c and c.as_of >= (as_of or 0)
-  if is_current then
-    save_conversation(c, ARGV[4])
-    index_conversation(c, balance(c.id)[1])
+  local body, state, thread_body, prompt, calls = unpack(ARGV, 4, 8)
+  local c, t, place = given(args.conversation), given(args.thread), args.id .. '/' .. args.thread_id
+  local stored, thread_key = thread(args.id, args.thread_id), P .. 'th:' .. place
+  local is_current = not (t and stored) or t.as_of >= tonumber(stored[4])
+  if t and is_current then
+    if not stored then call('DEL', thread_key) end
+    call('HSET', thread_key, 'body', thread_body, 'expires_at', real(c.expires_at), 'as_of', exact(t.as_of))
+    expire(thread_key, c.expires_at)
+    local index = P .. 'ths:' .. args.id
+    local place_in_order = call('ZSCORE', index, t.id) or call('ZCARD', index)
+    if tonumber(place_in_order) < THREADS_READ then add_to_index(index, place_in_order, t.id, c.expires_at) end
   end
-  if ARGV[5] ~= '' and (is_current or (as_of and not c)) then call('HSET', key, 'prompt', ARGV[5]) end
+  if prompt ~= '' and is_current and (t or stored) then call('HSET', thread_key, 'prompt', prompt) end
+  if c then
+    local key = P .. 'c:' .. args.id
+    save_conversation(c, body)
+    index_conversation(c, balance(c.id)[1])
+    if is_current and c.as_of >= (tonumber(call('HGET', key, 'as_of')) or 0) then
+      call('HSET', key, 'as_of', exact(c.as_of))
+      if c.status ~= '' then call('HSET', key, 'status', c.status) end
+      if state ~= '' then call('HSET', key, 'state', state) end
+    end
+  end
+  if calls ~= '' then
+    local scope, _, expires_at = unpack(args.open_calls)
+    local expired = call('ZRANGEBYSCORE', P .. 'oce:' .. scope, '-inf', real(now), 'LIMIT', 0, 100)
+    if #expired > 0 then close_calls(scope, unpack(expired)) end
+    call('HSET', P .. 'oc:' .. scope, place, calls)
+    expire(P .. 'oc:' .. scope, expires_at)
+    add_to_index(P .. 'oce:' .. scope, real(expires_at), place, expires_at)
+  end
   if args.unless_twin_since == 0 or not has_twin(c, args.unless_twin_since) then
     for _, mark in ipairs(args.marks) do leave_mark(mark, args.id) end
   end
   args = args.accounts
   return operations.balances()
+end
+
+function operations.threads()
+  local found = {}
+  for _, thread_id in ipairs(call('ZRANGE', P .. 'ths:' .. args, 0, -1)) do
+    found[#found + 1] = (thread(args, thread_id) or {})[1]
+  end
+  return found
 end
 
 function operations.upkeep()

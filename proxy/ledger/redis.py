@@ -27,12 +27,13 @@ from proxy.ledger.contract import (
     LedgerUnavailable,
     LedgerUnusable,
     Lookup,
+    Missed,
     Query,
     Records,
     Save,
     Settlement,
 )
-from proxy.runs.conversation import Conversation
+from proxy.runs.conversation import Conversation, Thread
 
 FORMAT = 2
 PREFIX = "loopfuse:"
@@ -41,13 +42,15 @@ _SCRIPT = files(__package__).joinpath("redis.lua").read_text()
 _SCAN_STRETCH = 250
 _pack = msgspec.msgpack.Encoder().encode
 _unpack = msgspec.msgpack.Decoder(Conversation).decode
+_unpack_thread = msgspec.msgpack.Decoder(Thread).decode
 _Queued = tuple[tuple[Any, ...], "asyncio.Future[Any]"]
 
 
 def _conversation(reply: list[Any]) -> Conversation:
-    body, status, halted, granted, resumes = reply[:5]
+    body, status, halted, granted, resumes, state = reply
+    stored = _unpack(body)  # in format 1, with its state
     changes = {"halted": bool(int(halted)), "granted_nanousd": int(granted), "resumes": int(resumes)}
-    return replace(_unpack(body), status=status.decode(), **changes)
+    return replace(stored, status=status.decode(), state=state or stored.state, **changes)
 
 
 def _balances(reply: list[Any]) -> dict[str, Balance]:
@@ -153,11 +156,16 @@ class RedisLedger(Ledger):
         except (RedisError, OSError):
             raise LedgerUnavailable() from None
 
-    async def find(self, lookup: Lookup) -> Found:
-        stored, balances, probe, is_new, counts, paused = await self._run("find", lookup, _pack(lookup.new))
-        conversation, prompt = (_conversation(stored), stored[5]) if stored else (lookup.new, b"")
-        counts = [(count, float(ends_at)) for count, ends_at in counts]
-        return Found(conversation, _balances(balances), probe, bool(is_new), counts, bool(paused), prompt)
+    async def find(self, lookup: Lookup) -> Found | Missed:
+        reply = await self._run("find", lookup, _pack(lookup.new))
+        if len(reply) == 1:
+            return Missed(reply[0])
+        stored, balances, probe, counts, paused, thread_id, (thread, prompt), was_taken = reply
+        return Found(
+            _conversation(stored) if stored else lookup.new, _balances(balances), probe, not stored,
+            [(count, float(ends_at)) for count, ends_at in counts], bool(paused), thread_id.decode(),
+            _unpack_thread(thread) if thread else None, prompt, bool(was_taken),
+        )  # fmt: skip
 
     async def hold(self, request: HoldRequest) -> Grant:
         granted, balances, blocked_by, halted = await self._run("hold", (request, self._owner))
@@ -167,9 +175,19 @@ class RedisLedger(Ledger):
         return self._run("settle", (settlement, self._owner))
 
     async def save(self, save: Save) -> dict[str, Balance]:
-        conversation = save.conversation
-        outline = replace(save, conversation=conversation and replace(conversation, state=b""), prompt=b"")
-        return _balances(await self._run("save", outline, _pack(conversation), save.prompt))
+        """Bytes travel beside the JSON, in which they are left empty."""
+        state, calls = save.conversation.state if save.conversation else b"", save.open_calls or ("", b"", 0)
+        conversation, thread = save.conversation and replace(save.conversation, state=b""), save.thread
+        outline = Save(
+            save.id, conversation, thread and replace(thread, state=b""), save.thread_id, b"", save.marks,
+            save.unless_twin_since, (calls[0], b"", calls[2]), save.accounts,
+        )  # fmt: skip
+        return _balances(
+            await self._run("save", outline, _pack(conversation), state, _pack(thread), save.prompt, calls[1])
+        )
+
+    async def threads(self, conversation: str) -> list[Thread]:
+        return [replace(_unpack_thread(each), state=b"") for each in await self._run("threads", conversation)]
 
     async def upkeep(self) -> int:
         if self._renewed_at and self.now() > self._renewed_at + LEASE_SECONDS / 2:

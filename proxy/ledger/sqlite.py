@@ -3,7 +3,7 @@
 import asyncio
 import json
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,35 +11,24 @@ from proxy.budget.room import Balance, HoldRequest, output_room
 from proxy.core.clock import NEVER, Clock
 from proxy.ledger.contract import (
     LEASE_SECONDS,
+    THREADS_READ,
     Counter,
     Found,
     Grant,
     Ledger,
     LedgerUnavailable,
     Lookup,
+    Missed,
     Query,
     Records,
     Save,
     Settlement,
 )
 from proxy.ledger.sqlite_accounts import ADD_TOTAL, COLUMNS
+from proxy.ledger.sqlite_conversations import CONVERSATION, SqliteConversations
 from proxy.ledger.sqlite_database import Database
-from proxy.runs.conversation import Conversation, Probe
+from proxy.runs.conversation import Conversation, Thread
 
-_CONVERSATION = (
-    "c.key, agent, label, opening, started_at, last_at, c.expires_at, status, model, burn_nanousd, memory, halted, "
-    "granted_nanousd, resumes, as_of"
-)
-_SAVE_CONVERSATION = """
-    INSERT INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0, 0, ?, ?, ?) ON CONFLICT DO UPDATE SET
-    last_at = excluded.last_at, expires_at = excluded.expires_at, status = excluded.status, model = excluded.model,
-    burn_nanousd = excluded.burn_nanousd, as_of = excluded.as_of, memory = excluded.memory,
-    prompt = iif(length(excluded.prompt), excluded.prompt, prompt)
-    WHERE excluded.as_of >= as_of"""
-_FIND_MARK = f"""
-    SELECT taken, at, {_CONVERSATION}, prompt FROM marks m CROSS JOIN conversations c ON c.key = m.conversation
-    WHERE m.key = ?1 AND m.expires_at > ?2 AND c.expires_at > ?2 AND (?3 = 0 OR uses < ?3) AND last_at >= ?4
-    ORDER BY taken, at DESC LIMIT 1"""
 _ORDER = {"recent": "last_at", "spend": "a.nanousd", "burn": "burn_nanousd"}
 _STATUS = {
     "": "1",
@@ -48,7 +37,7 @@ _STATUS = {
     "stopped": "(halted OR status NOT IN ('running', 'finished'))",
 }
 # Expired rows are found by walking each table a stretch at a time, which spares every write an index on expiry.
-_SWEPT = {"accounts": "AND holds = 0", "conversations": "", "marks": "", "tallies": "", "calls": "", "totals": ""}
+_SWEPT = ("accounts", "conversations", "threads", "open_calls", "marks", "tallies", "calls", "totals")
 _SWEEP_ROWS = 500
 
 
@@ -61,56 +50,15 @@ class SqliteLedger(Ledger):
         self._balance = self._accounts.balance
         self._owner = secrets.token_hex(8)
         self._swept_to: dict[str, Any] = dict.fromkeys(_SWEPT, -1)  # in SQLite a number sorts before any text
-        self._last_mark_at = 0.0
+        self._runs = SqliteConversations(database, clock)
         self._recorded = 0  # calls since the last sweep
         self._lease_until = self._reap_from = 0.0
 
     def now(self) -> float:
         return self._clock.now()
 
-    async def find(self, lookup: Lookup) -> Found:
-        return await self._database.write(self._find, lookup)
-
-    def _find(self, lookup: Lookup) -> Found:
-        now, new, matched = self.now(), lookup.new, -1
-        for index, probe in enumerate(lookup.probes):
-            if row := self._take_mark(probe, now):
-                matched = index
-                break
-        else:
-            row = self._sql(f"SELECT {_CONVERSATION}, prompt FROM conversations c WHERE key = ?", (new.id,)).fetchone()
-            if row and row[6] <= now:  # the caller's id again, after expiry and before the sweep
-                row = self._sql("DELETE FROM conversations WHERE key = ?", (new.id,)).fetchone()
-            if not row:
-                self._write(new, b"")
-        conversation = Conversation(*row[:-1]) if row else new
-        accounts = (conversation.id, conversation.id + lookup.day_suffix, *lookup.accounts)
-        counts = [(0, now) if row and each.only_if_new else self._count(each) for each in lookup.counters]
-        paused = bool(self._sql("SELECT 1 FROM paused WHERE key = ?", (new.agent,)).fetchone())
-        return Found(conversation, self._balances(accounts), matched, not row, counts, paused, row[-1] if row else b"")
-
-    def _balances(self, accounts: Iterable[str]) -> dict[str, Balance]:
-        now = self.now()
-        return {account: self._balance(account, now) for account in accounts}
-
-    def _take_mark(self, probe: Probe, now: float) -> Any:
-        since = now - probe.active_within if probe.active_within else 0
-        row = self._sql(_FIND_MARK, (probe.key, now, probe.max_uses, since)).fetchone()
-        if row is None:
-            return None
-        self._sql(
-            "UPDATE OR REPLACE marks SET taken = 1, uses = uses + 1 "
-            "WHERE (key, taken, at, conversation) = (?, ?, ?, ?)",
-            (probe.key, *row[:3]),
-        )
-        return row[2:]
-
-    def _write(self, c: Conversation, prompt: bytes) -> None:
-        self._sql(
-            _SAVE_CONVERSATION,
-            (c.id, c.agent, c.label, c.opening, c.started_at, c.last_at, c.expires_at, c.status, c.model,
-             c.burn_nanousd, c.as_of, c.state, prompt),
-        )  # fmt: skip
+    async def find(self, lookup: Lookup) -> Found | Missed:
+        return await self._database.write(self._runs.find, lookup)
 
     async def hold(self, request: HoldRequest) -> Grant:
         return await self._database.write(self._hold, request)
@@ -151,7 +99,7 @@ class SqliteLedger(Ledger):
         accounts, held_nanousd, held_tokens, period, total = row
         for account in accounts.split("\n"):
             b = self._balance(account, 0)
-            spent = b.nanousd + s.nanousd, b.tokens + s.tokens, b.steps + s.steps
+            spent = b.nanousd + s.nanousd, b.tokens + s.tokens, b.steps + s.steps * (account != s.without_steps)
             self._accounts.put(
                 account, Balance(*spent, b.held_nanousd - held_nanousd, b.held_tokens - held_tokens, b.holds - 1)
             )
@@ -159,30 +107,7 @@ class SqliteLedger(Ledger):
             self._accounts.costs[period, total] += s.nanousd
 
     async def save(self, save: Save) -> dict[str, Balance]:
-        return await self._database.write(self._save, save)
-
-    def _save(self, save: Save) -> dict[str, Balance]:
-        if save.conversation:
-            self._write(save.conversation, save.prompt)
-        elif save.prompt:
-            self._sql("UPDATE conversations SET prompt = ? WHERE key = ?", (save.prompt, save.id))
-        if not (
-            save.conversation and save.unless_twin_since and self._has_twin(save.conversation, save.unless_twin_since)
-        ):
-            for mark in save.marks:
-                self._last_mark_at = at = max(self.now(), self._last_mark_at + 1e-6)  # so that twins have an order
-                self._sql("REPLACE INTO marks VALUES (?, 0, ?, ?, 0, ?)", (mark.key, at, save.id, mark.expires_at))
-        return self._balances(save.accounts)
-
-    def _has_twin(self, conversation: Conversation, since: float) -> bool:
-        self._accounts.flush()
-        twin = self._sql(
-            "SELECT 1 FROM (SELECT key, status, last_at FROM conversations WHERE opening = ? ORDER BY started_at DESC "
-            "LIMIT 1000) c LEFT JOIN accounts a USING (key) "
-            "WHERE key != ? AND status = 'running' AND (last_at >= ? OR holds > 0) LIMIT 1",
-            (conversation.opening, conversation.id, since),
-        )
-        return twin.fetchone() is not None
+        return await self._database.write(self._runs.save, save)
 
     async def upkeep(self) -> int:
         charged = await self._database.write(self._reap)
@@ -223,23 +148,15 @@ class SqliteLedger(Ledger):
         ).fetchone()
         end = row[0] if row else b""  # and a blob sorts after it
         self._swept_to[table] = end if row else -1
+        unheld = "AND holds = 0" * (table == "accounts")
         deleted = self._sql(
-            f"DELETE FROM {table} WHERE key > ? AND key <= ? AND expires_at <= ? {_SWEPT[table]}",
+            f"DELETE FROM {table} WHERE key > ? AND key <= ? AND expires_at <= ? {unheld}",
             (start, end, self.now()),
         )
         return bool(row and deleted.rowcount)
 
     async def count(self, counter: Counter) -> int:
-        return (await self._database.write(self._count, counter))[0]
-
-    def _count(self, counter: Counter) -> tuple[int, float]:
-        now = self.now()
-        row = self._sql(
-            "SELECT count, expires_at FROM tallies WHERE key = ? AND expires_at > ?", (counter.key, now)
-        ).fetchone()
-        count, expires_at = (row[0] + 1, row[1]) if row else (1, now + counter.seconds)
-        self._sql("REPLACE INTO tallies VALUES (?, ?, ?)", (counter.key, count, expires_at))
-        return count, expires_at
+        return (await self._database.write(self._runs.count, counter))[0]
 
     async def knows(self, mark_keys: Sequence[str]) -> bool:
         query = "SELECT 1 FROM marks WHERE key = ? AND expires_at > ?"
@@ -248,7 +165,7 @@ class SqliteLedger(Ledger):
         )
 
     async def balances(self, accounts: Sequence[str]) -> dict[str, Balance]:
-        return await self._database.write(self._balances, accounts)
+        return await self._database.write(lambda: self._accounts.balances(accounts, self.now()))
 
     async def accounts(self, prefix: str) -> dict[str, Balance]:
         rows = await self._database.read(
@@ -260,11 +177,19 @@ class SqliteLedger(Ledger):
 
     async def conversations(self, ids: Sequence[str]) -> list[Conversation]:
         rows = await self._database.read(
-            f"SELECT {_CONVERSATION} FROM conversations c "
+            f"SELECT {CONVERSATION} FROM conversations c "
             "WHERE key IN (SELECT value FROM json_each(?)) AND expires_at > ?",
             (json.dumps(list(ids)), self.now()),
         )
         return [Conversation(*row) for row in rows]
+
+    async def threads(self, conversation: str) -> list[Thread]:
+        rows = await self._database.read(
+            "SELECT id, kind, parent, started_at, status FROM threads WHERE key = ? AND expires_at > ? "
+            f"ORDER BY started_at, rowid LIMIT {THREADS_READ}",
+            (conversation, self.now()),
+        )
+        return [Thread(*row) for row in rows]
 
     async def search(self, query: Query) -> list[Conversation]:
         join = "LEFT JOIN accounts a USING (key)" if query.sort == "spend" else ""

@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections import defaultdict
+from collections.abc import Iterable
 
 from msgspec.structs import astuple
 
@@ -25,6 +26,9 @@ class Accounts:
             self._read[account] = (Balance(*row[:6]), row[6]) if row else (UNSPENT, 0)
         balance, expires_at = self._read[account]
         return balance if expires_at > now or balance.holds else UNSPENT
+
+    def balances(self, accounts: Iterable[str], now: float) -> dict[str, Balance]:
+        return {account: self.balance(account, now) for account in accounts}
 
     def put(self, account: str, balance: Balance, expires_at: float | None = None) -> None:
         self._read[account] = balance, self._read[account][1] if expires_at is None else expires_at

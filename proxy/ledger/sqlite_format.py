@@ -31,7 +31,16 @@ MIGRATIONS = [
     CREATE INDEX calls_by_conversation ON calls (conversation);
     CREATE TABLE totals (key TEXT, name TEXT, value INT, expires_at REAL, PRIMARY KEY (key, name)) WITHOUT ROWID;
     """,
-    "ALTER TABLE conversations ADD COLUMN prompt BLOB NOT NULL DEFAULT x''",
+    """
+    CREATE TABLE threads (
+        key TEXT, id TEXT, kind TEXT, parent TEXT, started_at REAL, status TEXT, state BLOB, as_of REAL, prompt BLOB,
+        expires_at REAL, PRIMARY KEY (key, id)
+    );
+    ALTER TABLE marks ADD COLUMN thread TEXT NOT NULL DEFAULT 'main';
+    CREATE TABLE open_calls (
+        key TEXT, thread TEXT, calls BLOB, expires_at REAL, PRIMARY KEY (key, thread)
+    ) WITHOUT ROWID;
+    """,
 ]
 
 

@@ -50,10 +50,13 @@ class Alerts:
             self._raise(settings, "overrun", attempt.hold.id, text, details, 60)
         if isinstance(error := outcome.error, Stopped) and outcome.run and outcome.is_new_stop:
             # A shared budget that runs out stops every conversation under it, and that is one event.
-            this_stop = f"{record.conversation} {error.code} {record.step} {outcome.run.conversation.resumes}"
-            text = f"Conversation {record.conversation} of agent {agent} was stopped: "
+            this_stop = (
+                f"{record.conversation} {record.thread} {error.code} {record.step} {outcome.run.conversation.resumes}"
+            )
+            what = "Conversation" if record.ends_run else f"Sub-agent {record.thread} in conversation"
+            text = f"{what} {record.conversation} of agent {agent} was stopped: "
             text += f"{error.code} ({error.limit}), on {record.model}."
-            details = about | {"code": error.code, "limit": error.limit}
+            details = about | {"thread": record.thread, "code": error.code, "limit": error.limit}
             self._raise(settings, "stop", error.stop.cap or this_stop, text, details)
 
     def breaker_open(self, settings: Settings, upstream: str, model: str) -> None:

@@ -11,6 +11,7 @@ from proxy.core.json import encode, parse_reply
 from proxy.guards.verdict import Run
 from proxy.observe.lines import LineWriter
 from proxy.observe.record import CallRecord
+from proxy.runs.conversation import MAIN
 from proxy.runs.fingerprints import result_text
 from proxy.runs.steps import THOUGHT, read_action, spelled, step_inside, steps_backwards
 
@@ -27,7 +28,8 @@ def _without(secrets: Iterable[str], text: str) -> str:
 def line(record: CallRecord, run: Run, reply: Reply | None, secrets: Iterable[str]) -> bytes:
     captured = {
         "capture": FORMAT, "conversation": record.conversation, "agent": record.agent, "payer": run.payer,
-        "api": run.request.api.name, "arrived_at": run.now, "ended_at": record.at, "aside": run.is_side_call,
+        "api": run.request.api.name, "arrived_at": run.now, "ended_at": record.at,
+        "thread": run.thread.id, "parent": (run.thread.parent or MAIN) if run.is_sub_agent else "",
         "code": record.code, "request": parse_reply(run.request.body.raw), "reply": None if record.code else reply,
     }  # fmt: skip
     return _without(secrets, encode(captured).decode()).encode() + b"\n"

@@ -8,6 +8,7 @@ import msgspec
 from proxy.core.money import dollars
 from proxy.observe.lines import LineWriter
 from proxy.observe.record import CallRecord
+from proxy.runs.conversation import MAIN
 
 _encode = msgspec.json.Encoder().encode
 _COLOURS = {"ok": 32, "passed": 32, "stopped": 31, "failed": 31, "error": 31}
@@ -55,7 +56,7 @@ def _coloured(word: str) -> str:
 
 def _readable(record: CallRecord) -> str:
     call = f"{record.conversation} #{record.step}" if record.conversation else record.api
-    parts = [_clock(record.at), _coloured(record.outcome), call]
+    parts = [_clock(record.at), _coloured(record.outcome), call, f"thread {record.thread}" * (record.thread != MAIN)]
     parts += [record.agent * (record.agent != "default"), record.answered_by or record.model]
     if record.input_tokens:
         cost = "~" * record.estimated + dollars(record.nanousd)

@@ -5,7 +5,6 @@ import traceback
 from msgspec.structs import replace
 
 from proxy.apis.api import ConversationApi
-from proxy.budget.room import UNSPENT
 from proxy.core.clock import Clock
 from proxy.engine.outcome import Outcome
 from proxy.ledger.contract import Ledger
@@ -30,7 +29,7 @@ class Observer:
         if (run := outcome.run) is None:
             return self.history.count(record)
         settings = run.caller.settings
-        self.runs.called(record, outcome.balances.get(record.conversation, UNSPENT))
+        self.runs.called(record, run, outcome)
         if settings.webhooks:
             self.alerts.called(settings, record, outcome)
         if settings.capture and isinstance(run.request.api, ConversationApi):

@@ -8,9 +8,12 @@ from proxy.apis.api import ConversationApi
 from proxy.core.chat import Reply
 from proxy.core.errors import Stopped
 from proxy.engine.outcome import Outcome
+from proxy.engine.remember import speaks_for_conversation
+from proxy.guards.stops import ends_conversation
 from proxy.guards.tools import is_final
-from proxy.guards.verdict import Run
+from proxy.guards.verdict import Run, Verdict
 from proxy.policy.settings import NO_AGENT
+from proxy.runs.conversation import MAIN
 from proxy.runs.steps import read_action
 
 NO_MODEL = "none"
@@ -49,6 +52,7 @@ class CallRecord(Struct, frozen=True, omit_defaults=True):
     seconds: float = 0
     first_token_seconds: float = 0
     overhead_seconds: float = 0
+    thread: str = MAIN
     texts: dict[str, str] = {}
 
 
@@ -67,7 +71,7 @@ def record_of(outcome: Outcome, api: str, status: int, timing: Timing, label: st
     for usage in [attempt.charge.usage for attempt in outcome.attempts]:
         input_tokens, output_tokens = input_tokens + usage.input, output_tokens + usage.output
         cached_tokens += usage.cached
-    tools, is_final = _read_reply(run, outcome.reply) if run and outcome.reply else ((), False)
+    tools, is_final = _read_reply(run, verdict, outcome.reply) if run and verdict and outcome.reply else ((), False)
     actions, limit = outcome.explanation()
     return CallRecord(
         timing.at, run.conversation.id if run else "", run.steps + 1 if run else 0,
@@ -81,7 +85,8 @@ def record_of(outcome: Outcome, api: str, status: int, timing: Timing, label: st
         limit=limit, actions=actions or (), findings=outcome.findings, tools=tools or (),
         loop=verdict.state.loop.kind if verdict else "",
         repeats=verdict.repeats if verdict else 0,
-        ends_run=outcome.is_new_stop if error else is_final,
+        ends_run=bool(run and outcome.is_new_stop and ends_conversation(run, error)) if error else is_final,
+        thread=run.thread.id if run else MAIN,
         input_tokens=input_tokens, cached_tokens=cached_tokens, output_tokens=output_tokens, nanousd=outcome.nanousd,
         estimated=outcome.is_estimated,
         price_guessed=any([each.deployment.is_guess and each.charge.nanousd for each in outcome.attempts]),
@@ -91,7 +96,7 @@ def record_of(outcome: Outcome, api: str, status: int, timing: Timing, label: st
     )  # fmt: skip
 
 
-def _read_reply(run: Run, reply: Reply) -> tuple[Sequence[str], bool]:
+def _read_reply(run: Run, verdict: Verdict, reply: Reply) -> tuple[Sequence[str], bool]:
     """(the tools that it calls, whether it ends the run)"""
     if not isinstance(run.request.api, ConversationApi):
         return (), False
@@ -99,4 +104,4 @@ def _read_reply(run: Run, reply: Reply) -> tuple[Sequence[str], bool]:
     names = [call.name[:64] for call in action.calls[:8] if call.name]
     if names and not reply.calls:  # a name read from free text could be any word, unless the prompt offers it
         names = [name for name in names if any(name in turn.text for turn in run.request.history.opening()[:2])]
-    return names, not run.is_side_call and is_final(reply, action, run.rules.tools)
+    return names, speaks_for_conversation(run, verdict) and is_final(reply, action, run.rules.tools)

@@ -1,49 +1,73 @@
-"""Counting how runs end. Nobody tells us when one is abandoned, so that is what ten quiet minutes mean."""
+"""Counting how runs end, and what conversations cost.
+
+Nobody tells us that a conversation is over: a chat goes on after each answer. So it is counted when it is stopped, or
+after ten quiet minutes, with what it has used since it was last counted.
+"""
 
 from collections import OrderedDict
 from itertools import islice, takewhile
+from typing import NamedTuple
 
-from proxy.budget.room import Balance
+from proxy.budget.accounts import all_steps
+from proxy.budget.room import UNSPENT
 from proxy.core.money import NANO
+from proxy.engine.outcome import Outcome
+from proxy.guards.stops import ends_conversation
+from proxy.guards.verdict import Run
 from proxy.ledger.contract import Ledger
 from proxy.observe.metrics import Metrics
 from proxy.observe.record import CallRecord
 from proxy.runs.conversation import ACTIVE_SECONDS
 
-MOST_FOLLOWED = 50_000
+MOST_FOLLOWED = 100_000
+
+
+class _Followed(NamedTuple):
+    last_at: float
+    agent: str
+    nanousd: int
+    steps: int
+    is_running: bool
 
 
 class Runs:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
-        self._running: OrderedDict[str, tuple[float, str, int, int]] = OrderedDict()  # last call, agent, cost, steps
+        self._followed: OrderedDict[str, _Followed] = OrderedDict()
 
-    def __len__(self) -> int:
-        return len(self._running)
+    @property
+    def running(self) -> int:
+        return sum(each.is_running for each in self._followed.values())
 
-    def called(self, record: CallRecord, balance: Balance) -> None:
-        was_running = self._running.pop(record.conversation, None)
+    def called(self, record: CallRecord, run: Run, outcome: Outcome) -> None:
+        before, id = self._followed.pop(record.conversation, None), record.conversation
+        counted = (outcome.verdict.shared if outcome.verdict else run.shared).limits
+        nanousd = outcome.balances.get(id, UNSPENT).nanousd - counted.counted_nanousd
+        steps = all_steps(id, outcome.balances) - counted.counted_steps
+        is_stopped = ends_conversation(run, outcome.error)
         if record.ends_run:
-            ending = "stopped" if record.outcome == "stopped" else "finished"
-            self._ended(ending, record.agent, balance.nanousd, balance.steps)
-        elif record.outcome != "stopped" and (was_running or record.api not in ("/embeddings", "/completions")):
-            self._running[record.conversation] = record.at, record.agent, balance.nanousd, balance.steps
-            if len(self._running) > MOST_FOLLOWED:
-                self._running.popitem(last=False)
+            self._metrics.runs(record.agent, "stopped" if is_stopped else "finished").inc()
+        is_running = not record.ends_run and (before is None or before.is_running or bool(record.tools))
+        followed = _Followed(record.at, record.agent, max(0, nanousd), max(0, steps), is_running)
+        if is_stopped and record.ends_run:
+            self._count(followed)
+        elif not is_stopped and (before or record.api not in ("/embeddings", "/completions")):
+            self._followed[id] = followed
+            if len(self._followed) > MOST_FOLLOWED:
+                self._count(self._followed.popitem(last=False)[1])
 
-    def _ended(self, ending: str, agent: str, nanousd: int, steps: int) -> None:
-        self._metrics.runs(agent, ending).inc()
-        self._metrics.run_cost(agent).observe(nanousd / NANO)
-        self._metrics.run_steps(agent).observe(steps)
+    def _count(self, followed: _Followed) -> None:
+        self._metrics.run_cost(followed.agent).observe(followed.nanousd / NANO)
+        self._metrics.run_steps(followed.agent).observe(followed.steps)
 
-    async def count_abandoned(self, ledger: Ledger) -> None:
+    async def count_quiet(self, ledger: Ledger) -> None:
         before = ledger.now() - ACTIVE_SECONDS
-        quiet = dict(islice(takewhile(lambda entry: entry[1][0] < before, self._running.items()), 1000))
-        if not quiet:
-            return
-        stored = {conversation.id: conversation for conversation in await ledger.conversations(list(quiet))}
-        for id, run in quiet.items():
-            if self._running.get(id) is run:
-                del self._running[id]
-                if id not in stored or stored[id].last_at <= run[0]:  # else another replica has served it since
-                    self._ended("abandoned", *run[1:])
+        quiet = dict(islice(takewhile(lambda entry: entry[1].last_at < before, self._followed.items()), 2000))
+        stored = {each.id: each for each in await ledger.conversations(list(quiet))} if quiet else {}
+        for id, followed in quiet.items():
+            if self._followed.get(id) is followed:
+                del self._followed[id]
+                if id not in stored or stored[id].last_at <= followed.last_at:  # else another replica has served it
+                    self._count(followed)
+                    if followed.is_running:
+                        self._metrics.runs(followed.agent, "abandoned").inc()

@@ -20,8 +20,6 @@ class Caller(Struct, frozen=True, dict=True):
     is_verified: bool = False  # it is an agent's key
     headers: Mapping[str, str] = {}
     query: str = ""
-    session: str = ""  # its own name for the conversation
-    is_side_call: bool = False  # known only of a captured call
 
     @property
     def rules(self) -> Rules:

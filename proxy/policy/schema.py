@@ -117,7 +117,7 @@ class ConversationLimits(Section):
     window: Annotated[Literal["total", "day"], AnyCase] = "total"
     """`day`: the two limits above reset at midnight UTC, for long-lived chats."""
     max_steps: Count | None = 250
-    """Model calls since a person last spoke."""
+    """Model calls since a person last spoke. Each sub-agent counts its own."""
     max_duration: Duration | None = None
     """Time since a person last spoke; checked when a call arrives."""
     max_output_tokens_per_call: Count | None = None
@@ -130,6 +130,8 @@ class ConversationLimits(Section):
     """The share of any dollar budget from which a cheaper fallback answers."""
     restart_window: Delay | None = 10
     """How long a stopped task that starts again gets the same stop, at most twice."""
+    include_subagents: bool = True
+    """Put sub-agents and handoffs that send no id under the conversation that started them."""
     idle_expiry: Duration | None = 7 * 86400
     """An idle conversation is forgotten after this long."""
 

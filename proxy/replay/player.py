@@ -19,6 +19,7 @@ from proxy.engine.interrupts import Watch
 from proxy.engine.outcome import Outcome
 from proxy.engine.services import Client, Order, Received, Services
 from proxy.guards.runaway import RUNAWAY, repeats_itself
+from proxy.guards.stops import ends_conversation
 from proxy.ledger.holds import Holds
 from proxy.ledger.sqlite import SqliteLedger
 from proxy.ledger.sqlite_database import in_memory
@@ -42,6 +43,7 @@ class Result:
     nanousd: int = 0  # as recorded
     guarded_nanousd: int = 0
     route: str = ""
+    stopped_threads: set[str] = dataclasses.field(default_factory=set)  # sub-agents, which stop alone
 
     def add(self, outcome: Outcome, recorded: Reply | None) -> None:
         self.guarded_nanousd += outcome.nanousd
@@ -49,7 +51,9 @@ class Result:
         self.cut_short += bool(outcome.reply and recorded and outcome.reply.truncated > recorded.truncated)
         if outcome.verdict and recorded and recorded.usage:
             self.route = outcome.verdict.state.routing.route
-        if (error := outcome.error) and not isinstance(error, Failure):
+        if isinstance(outcome.error, Stopped) and outcome.run and not ends_conversation(outcome.run, outcome.error):
+            self.stopped_threads.add(outcome.run.thread.id)
+        elif (error := outcome.error) and not isinstance(error, Failure):
             self.stopped_at, self.code, self.why = self.requests, error.code, error.limit
             if error.limit == "loops" and outcome.verdict:
                 self.why = outcome.verdict.state.loop.kind.replace("_", " ")
@@ -94,7 +98,9 @@ class Player:
     def __init__(self, settings: Settings, now: float) -> None:
         self._settings, self._now, self._clock = settings, now, _RecordedClock(now)
         holds, health = Holds(SqliteLedger(in_memory(), self._clock)), Health(self._clock, lambda deployment: None)
-        self._services = Services(self._clock, holds, health, self._send, lambda deployment: "", BoundedMap(1))
+        self._services = Services(
+            self._clock, holds, health, self._send, lambda deployment: "", BoundedMap(1), BoundedMap(10_000)
+        )
         self._runs = itertools.count()
         self.captured: dict[str | int, Result] = {}
 
@@ -105,11 +111,13 @@ class Player:
             profile = dataclasses.replace(profile, budgets=())
         result = Result(recording.id) if is_whole else self.captured.setdefault(recording.id, Result(recording.id))
         session = f"run {next(self._runs)}" if is_whole else f"captured {recording.id}"
-        caller = Caller(self._settings, profile, recording.payer or "", session=session)
+        caller = Caller(self._settings, profile, recording.payer or "")
         for exchange in recording.exchanges:
             self._exchange, self._clock.time = exchange, exchange.arrived_at or self._now
-            if result.stopped_at is None:
-                client = _RecordedClient(replace(caller, is_side_call=exchange.is_side_call), exchange.request)
+            if result.stopped_at is None and exchange.thread not in result.stopped_threads:
+                names = {"x-conversation-id": session, "x-loopfuse-thread": exchange.thread}
+                names["x-loopfuse-parent-thread"] = exchange.parent
+                client = _RecordedClient(replace(caller, headers=names), exchange.request)
                 await handle(self._services, client)
                 result.add(client.outcome, exchange.reply)
             result.requests += 1

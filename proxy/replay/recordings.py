@@ -18,6 +18,7 @@ from proxy.core.chat import Reply, Turn, Usage
 from proxy.core.errors import Refusal
 from proxy.core.json import MAX_BODY_BYTES, Json, as_text, encode, parse_request
 from proxy.observe import capture
+from proxy.runs.conversation import MAIN
 from proxy.runs.steps import steps_backwards
 
 _APIS = {api.name: api for api in (CHAT, RESPONSES, MESSAGES)}
@@ -30,7 +31,8 @@ class Exchange(Struct, frozen=True):
     reply: Reply | None
     arrived_at: float = 0
     ended_at: float = 0
-    is_side_call: bool = False
+    thread: str = MAIN
+    parent: str = ""  # of a sub-agent
 
 
 class Recording(Struct, frozen=True):
@@ -51,7 +53,9 @@ class _Captured(Struct, frozen=True):
     ended_at: float
     agent: str = ""
     payer: str = ""
-    aside: bool = False
+    aside: bool = False  # in the first release, for a side call
+    thread: str = MAIN
+    parent: str = ""
 
 
 def read_recordings(file: BufferedReader, complain: Callable[[str], None]) -> Iterator[Recording]:
@@ -92,7 +96,9 @@ def recording_of(record: Json, number: int) -> Recording:
         raise ValueError("its api is not chat, responses or messages")
     request = _APIS[call.api].request(call.request)
     request.history.values()  # so that a malformed turn is reported with its line
-    exchange = Exchange(request, call.reply, call.arrived_at, call.ended_at, call.aside)
+    exchange = Exchange(
+        request, call.reply, call.arrived_at, call.ended_at, "side" if call.aside else call.thread, call.parent
+    )
     return Recording(call.conversation, iter([exchange]), call.agent, call.payer)
 
 

@@ -1,4 +1,7 @@
-"""A conversation as the ledger keeps it, and the marks by which its next request finds it."""
+"""Conversations and threads as the ledger keeps them, and the marks by which a request finds its own."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -6,6 +9,9 @@ from proxy.core.clock import NEVER
 
 ACTIVE_SECONDS = 600
 BURN_SECONDS = 60
+MAIN = "main"  # the id of a conversation's first thread
+
+ThreadKind = Literal["main", "sub-agent", "handoff", "side", "named"]
 
 
 class Conversation(Struct, frozen=True, gc=False):
@@ -19,23 +25,37 @@ class Conversation(Struct, frozen=True, gc=False):
     status: str = "running"  # or finished, or the code that stopped it
     model: str = ""
     burn_nanousd: int = 0  # a minute, lately
-    state: bytes = field(default=b"", name="memory")
+    state: bytes = field(default=b"", name="memory")  # its `SharedState`
     # Only an operator changes these three; saving a conversation leaves them alone.
     halted: bool = False
     granted_nanousd: int = 0
     resumes: int = 0
-    as_of: float = 0  # when the call that saved it arrived; a slow call's save never replaces a later call's
+    as_of: float = 0  # when the call that last changed its status or state arrived
 
     def burn_at(self, now: float) -> float:
         """Its burn rate, which fades to nothing over an idle minute."""
         return self.burn_nanousd * max(0.0, 1 - (now - self.last_at) / BURN_SECONDS)
 
 
+class Thread(Struct, frozen=True, gc=False):
+    """One agent's history inside a conversation."""
+
+    id: str
+    kind: ThreadKind = "main"
+    parent: str = ""
+    started_at: float = 0
+    status: str = "running"  # as a conversation's
+    state: bytes = b""
+    as_of: float = 0  # when the call that saved it arrived; a slow call's save never replaces a later call's
+
+
 class Mark(Struct, frozen=True, gc=False):
-    """A fingerprint by which a later request finds its conversation. Twins leave equal marks."""
+    """A fingerprint by which a later request finds its thread. Twins leave equal marks."""
 
     key: str
     expires_at: float
+    thread: str = MAIN
+    is_only: bool = False  # it replaces all others with its key
 
 
 class Probe(Struct, frozen=True, gc=False):
@@ -44,3 +64,32 @@ class Probe(Struct, frozen=True, gc=False):
     key: str
     max_uses: int = 0  # 0: any number
     active_within: float = 0  # seconds; 0: however long ago
+    # What to take where several conversations left the mark: any, the only one not yet taken, or none...
+    if_shared: Literal["any", "untaken", "none"] = "any"
+    unless_within: float = 0  # ...but one that is untaken, and at most this many seconds old, is always taken
+    only_running: bool = False
+
+
+class StoredMark(NamedTuple):
+    taken: bool
+    at: float
+    uses: int
+    conversation: str
+    thread: str
+    last_at: float  # of its conversation
+    status: str
+
+
+MARKS_READ = 8
+
+
+def choose_mark(probe: Probe, marks: Sequence[StoredMark], now: float) -> StoredMark | None:
+    """From the first `MARKS_READ`, the untaken and newest first. The Redis script does the same."""
+    since = now - probe.active_within if probe.active_within else 0
+    usable = [mark for mark in marks if mark.last_at >= since and not 0 < probe.max_uses <= mark.uses]
+    usable = [mark for mark in usable if mark.status == "running"] if probe.only_running else usable
+    if not usable or probe.if_shared == "any" or len({mark.conversation for mark in marks}) == 1:
+        return usable[0] if usable else None
+    untaken = {mark.conversation for mark in usable if not mark.taken}
+    is_clear = now - usable[0].at < probe.unless_within or (probe.if_shared == "untaken" and len(untaken) == 1)
+    return usable[0] if untaken and is_clear else None

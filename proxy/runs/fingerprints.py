@@ -22,6 +22,7 @@ _sorted_json = msgspec.json.Encoder(order="sorted").encode
 # Chinese, Japanese and Thai have no spaces, so there each character is a word.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+_WORDS_ONLY = bytes(byte if chr(byte).isalnum() or byte == ord("_") else 32 for byte in range(256)).lower()
 _TAG = re.compile(r"</?[a-z_]{1,30}>")
 _VOLATILE = re.compile(
     rb"[0-9](?:(?<![0-9][0-9])(?:"
@@ -98,8 +99,15 @@ def _squeezed_hash(raw: bytes) -> int:
     return crc32(raw.translate(None, b" \t\r\n")) or 1
 
 
+def words(text: str) -> list[bytes]:
+    """In lower case, without punctuation."""
+    if text.isascii():
+        return text.encode().translate(_WORDS_ONLY).split()
+    return [word.encode() for word in _WORD.findall(text.lower())]
+
+
 def _hashes(text: str) -> list[int]:
-    return [crc32(word.encode()) & 0xFFFF for word in _WORD.findall(text.lower())]
+    return [crc32(word) & 0xFFFF for word in words(text)]
 
 
 def _sample(text: str) -> bytes:
@@ -176,6 +184,6 @@ def is_acknowledgement(result: str) -> bool:
     if len(result) > _SHORT:
         return False
     text = _TAG.sub(" ", result.lower())
-    words = len(_WORD.findall(text))
-    is_bare = words <= 3 and len(text.split()) <= 2
-    return bool(is_bare or _SUCCESS.search(text) or (words <= _BRIEF_WORDS and _BRIEF_SUCCESS.search(text)))
+    count = len(words(text))
+    is_bare = count <= 3 and len(text.split()) <= 2
+    return bool(is_bare or _SUCCESS.search(text) or (count <= _BRIEF_WORDS and _BRIEF_SUCCESS.search(text)))

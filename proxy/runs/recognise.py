@@ -5,17 +5,23 @@ brings probes, the most telling first.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
+from typing import Any
+from zlib import crc32
 
 from proxy.apis.request import Request
 from proxy.core.chat import Reply, ToolCall, Turn
 from proxy.runs.conversation import ACTIVE_SECONDS, Probe
 from proxy.runs.fingerprints import canonical
-from proxy.runs.steps import OBSERVATION
+from proxy.runs.names import Names
+from proxy.runs.speakers import is_personal, typing_seconds, user_print
+from proxy.runs.steps import OBSERVATION, steps_backwards
 
 WEAK_USES = 3  # so that many calls which merely quote one transcript don't all join it
 RESTARTS = 2
+EDITS = 8  # of one turn by a person
+REPLIES_READ = 6  # frameworks put turns of their own after our reply
 _SCANNED_CHARS = 16_000
 _RANDOM_RUN = re.compile(r"[A-Za-z0-9]{8,}")
 _ID_IN_TEXT = re.compile(r"(?<![\w-])[\w-]{9,80}(?![\w-])", re.ASCII)
@@ -23,7 +29,7 @@ _ID_PREFIX = re.compile(r"""call|tool|fc_|id['"]?[:=] ?['"]?$""")
 _ADDITION = re.compile(r"\n[ \t]{0,8}[^\W\d][^\n:：]{0,24}[:：]|Observation|</")
 _WHITESPACE = b" \t\r\n"
 # The first letter of a mark says what kind it is.
-BY_ID, BY_TEXT, BY_TAIL, BY_RETRY, BY_RESTART = "itlrs"
+BY_ID, BY_TEXT, BY_TAIL, BY_RETRY, BY_RESTART, BY_REPEAT, BY_INSTRUCTIONS, BY_SESSION, RETURNS = "itlrsapck"
 
 
 def digest(*parts: str) -> str:
@@ -67,63 +73,166 @@ def reply_start(text: str, calls: Sequence[ToolCall]) -> bytes:
 class Recogniser:
     """Makes one request's probes and marks, under one caller's scope."""
 
-    def __init__(self, request: Request, scope: str) -> None:
-        self._history, self._references, self._scope = request.history, request.references, scope
-        self._turns = turns = request.history.recent(2)
-        opening = request.history.opening()
-        self._replies = [at for at in range(-1, -len(turns) - 1, -1) if turns[at].role == "assistant"][:2]
+    def __init__(self, request: Request, scope: str, names: Names) -> None:
+        self._request, self._history, self.scope, self.names = request, request.history, scope, names
+        # Text tells little, so it is matched only within one named conversation, or for one end user.
+        self._user_scope = f"{scope} {names.user}" if names.user and not names.session else scope
+        self._text_scope = f"{scope} {names.session}" if names.session else self._user_scope
+        self._read(2)
+        opening = self.opening_turns = request.history.opening()
         self.is_opening = not self._replies and not request.references
         self.opening = digest(scope, *[turn.text for turn in opening])
-        self._task = next((turn.text for turn in (*opening, *turns) if turn.role != "system"), "")
-        self._hashed = sha256(scope.encode())
-        self._hashed_turns = 0
+        self._task = next((turn.text for turn in (*opening, *self._turns) if turn.role != "system"), "")
+        self._system = "\n".join([turn.text for turn in opening if turn.role == "system"]).encode()
+        self.instructions = crc32(" ".join(request.tools).encode(), crc32(self._system))
+        step = next(steps_backwards(self._turns), None) if self._turns and self._turns[-1].role != "tool" else None
+        self._spoken = step.spoken if step and not step.results and not request.references else None
+        self._hashed, self._hashed_turns = sha256(self._text_scope.encode()), 0
 
-    def id_mark(self, id: str) -> str:
-        return id_mark(self._scope, id)
+    def _read(self, replies: int) -> None:
+        self._turns = turns = self._history.recent(replies)
+        self._replies = [at for at in range(-1, -len(turns) - 1, -1) if turns[at].role == "assistant"][:replies]
+
+    @property
+    def task(self) -> int:
+        return crc32("\0".join([turn.text for turn in self.opening_turns if turn.role != "system"]).encode())
+
+    @property
+    def asks_for_title(self) -> bool:
+        """Coding agents make such a call beside their first, and it may arrive before it."""
+        return not self._request.tools and (self._request.structured or b"title" in self._system.lower())
 
     def retry_mark(self) -> str:
-        last = self._turns[-1] if self._turns else Turn("user", "")
-        return BY_RETRY + digest(
-            self.opening, str(len(self._history.items)), last.call_id, last.text, *self._references[-1:]
-        )
+        if self._spoken:
+            return BY_RETRY + self._transcript_mark(0, b"")[1:]
+        last, size = self._turns[-1] if self._turns else Turn("user", ""), str(len(self._history.items))
+        apart = [] if self._text_scope == self.scope else [self._text_scope]
+        return BY_RETRY + digest(self.opening, size, last.call_id, last.text, *self._request.references[-1:], *apart)
 
-    def probes(self) -> list[Probe]:
-        ids = list(self._references[:-3:-1])
-        for index in self._replies:
-            ids += [call.id for call in self._turns[index].calls[:1] if is_telling(call.id)]
-        probes = [Probe(self.retry_mark(), max_uses=1), *(Probe(self.id_mark(id)) for id in ids)]
-        if not ids:
-            probes += [Probe(self.id_mark(id), WEAK_USES, ACTIVE_SECONDS) for id in self._ids_in_text()]
-            probes += map(Probe, self._transcript_probes())
-        for index in self._replies:
+    def restart_mark(self, opening: str) -> str:
+        return BY_RESTART + (opening if self._user_scope == self.scope else digest(self._user_scope, opening))
+
+    def instructions_mark(self) -> str:
+        """In a named conversation, for the thread that last ran under them. Counters and clocks in them don't matter."""
+        start = self._system[:1000].translate(None, b"0123456789")[:200].decode(errors="ignore")
+        return BY_INSTRUCTIONS + digest(self._text_scope, start, *self._request.tools)
+
+    def session_mark(self, session: str) -> str:
+        return BY_SESSION + digest(self.scope, session)
+
+    def returns_mark(self, tool: str) -> str:
+        return RETURNS + digest(self.scope, tool)
+
+    def first_probes(self) -> tuple[list[Probe], bool]:
+        """Also whether `later_probes` has more. Those take reading further back, and are seldom needed."""
+        ids = self._id_probes()
+        probes = [Probe(self.retry_mark(), max_uses=1), *ids]
+        return (probes, True) if ids else (probes + self.later_probes(), False)
+
+    def later_probes(self) -> list[Probe]:
+        self._read(REPLIES_READ)
+        probes = self._id_probes()
+        has_ids = bool(probes)
+        if not has_ids and not (self.is_opening and self.names.session):
+            scopes = dict.fromkeys((self._user_scope, self.scope))
+            marks = [id_mark(scope, id) for id in self._ids_in_text() for scope in scopes]
+            # One that quotes a finished run is its judge, and no part of it.
+            probes += [Probe(mark, WEAK_USES, ACTIVE_SECONDS, only_running=self.is_opening) for mark in marks]
+        if self._spoken:
+            return probes + self._probes_for_a_person(self._spoken)
+        probes += () if has_ids else map(Probe, self._transcript_probes())
+        for index in self._replies[:2]:
             turn = self._turns[index]
-            marks = self._tail_marks(index, reply_start(turn.text, turn.calls))
-            probes += [Probe(mark, WEAK_USES, ACTIVE_SECONDS) for mark in marks]
+            probes += [
+                Probe(mark, WEAK_USES, ACTIVE_SECONDS) for mark in self._tail_marks(index, turn.text, turn.calls)
+            ]
             if turn.calls or not OBSERVATION.match(turn.text.lstrip()):
                 break
-        for index in () if ids else self._replies[:1]:  # the client may have cut our reply, or added to it
-            probes.append(Probe(self._transcript_mark(index, b"\1" + _first_line(self._turns[index].text))))
-        if self.is_opening:
-            probes.append(Probe(BY_RESTART + self.opening, RESTARTS))
-        return probes
+        probes += () if has_ids else map(Probe, self._first_line_probes())
+        if self.is_opening and not self.names.session:
+            probes.append(Probe(self.restart_mark(self.opening), RESTARTS))
+        return probes + self._probes_without_user()
 
-    def marks(self, reply: Reply, *, echoes_ids: bool) -> tuple[list[str], list[str]]:
+    def _id_probes(self) -> list[Probe]:
+        stored = filter(None, (*self._request.references[:-3:-1], self._request.compaction))
+        marks = []
+        for index in self._replies:
+            for call in self._turns[index].calls[:1]:
+                if is_telling(call.id):  # also in a run that had no user so far
+                    marks += [id_mark(scope, call.id) for scope in dict.fromkeys((self._user_scope, self.scope))]
+        return list(map(Probe, [id_mark(self.scope, id) for id in stored] + marks))
+
+    def _probes_for_a_person(self, spoken: Turn) -> list[Probe]:
+        """Many people greet alike and get the same canned replies, so those must join nobody to a stranger."""
+        earlier = {user_print(turn) for turn in self._turns if turn.role == "user" and turn is not spoken}
+        machine_within = typing_seconds(spoken) if user_print(spoken) in earlier else 0
+
+        def probes(marks: Iterable[str], reply: int, *, is_whole: bool) -> list[Probe]:
+            if not self._answers_something_personal(reply):
+                return [
+                    Probe(mark, WEAK_USES if is_whole and len(self._replies) > 1 else 1, 0, "none", machine_within)
+                    for mark in marks
+                ]
+            rule: Any = (
+                "any" if is_whole and len(self._replies) > 2 else "untaken"
+            )  # twins, this far alike, are programs
+            return [Probe(mark, 0 if rule == "any" else EDITS, 0, rule, machine_within) for mark in marks]
+
+        found = [Probe(mark, WEAK_USES, ACTIVE_SECONDS, "none") for mark in self._repeat_marks()]
+        found += probes(self._transcript_probes(), self._replies[0], is_whole=True)
+        for index in sorted(self._replies, key=lambda index: not self._answers_something_personal(index)):
+            turn = self._turns[index]
+            found += probes(self._tail_marks(index, turn.text, turn.calls), index, is_whole=False)
+        found += probes(self._first_line_probes(), self._replies[0], is_whole=False)
+        return found + (self._probes_without_user() if self._answers_something_personal(self._replies[0]) else [])
+
+    def _answers_something_personal(self, reply: int) -> bool:
+        return (
+            reply > -len(self._turns)
+            and self._turns[reply - 1].role != "system"
+            and is_personal(self._turns[reply - 1])
+        )
+
+    def _repeat_marks(self) -> list[str]:
+        """For regenerating the reply to a person's first words of their own, which nothing before them can find."""
+        is_first = self._spoken and is_personal(self._spoken) and not self._answers_something_personal(self._replies[0])
+        return [BY_REPEAT + self._transcript_mark(0, b"")[1:]] if is_first else []
+
+    def _probes_without_user(self) -> list[Probe]:
+        """For a history whose earlier requests named no user, or whose marks are from format 1."""
+        if self._user_scope == self.scope:
+            return []
+        anonymous = Recogniser(self._request, self.scope, Names())
+        return [Probe(mark, 1, 0, "none") for mark in anonymous._transcript_probes()]
+
+    def _first_line_probes(self) -> list[str]:
+        """The client may have cut our reply, or added to it."""
+        return [self._transcript_mark(at, b"\1" + _first_line(self._turns[at].text)) for at in self._replies[:1]]
+
+    @property
+    def is_impersonal(self) -> bool:
+        """Somebody else may well send this very request."""
+        return bool(self._spoken) and not any(is_personal(turn) for turn in self._turns if turn.role == "user")
+
+    def marks(self, reply: Reply, *, echoes_ids: bool, is_speech: bool) -> tuple[list[str], list[str]]:
         """(marks that last as long as the conversation, marks that only serve while it is active)"""
         ids = [call.id for call in reply.calls if is_telling(call.id)]
-        lasting = [self.id_mark(id) for id in (*ids[:8], *reply.references)]
-        if ids and echoes_ids:
+        stored = (*reply.references, *[self._request.session] * self._request.stored_conversation)
+        lasting = [id_mark(self._user_scope, id) for id in ids[:8]] + [id_mark(self.scope, id) for id in stored]
+        if (ids and echoes_ids) or reply.is_compaction:
             return lasting, []
-        said = _squeezed(reply.text) + _names(reply.calls) + _arguments(reply.calls)
-        lasting.append(self._transcript_mark(0, said))
+        lasting += self._repeat_marks()
+        lasting.append(self._transcript_mark(0, _squeezed(reply.text) + _names(reply.calls) + _arguments(reply.calls)))
         if reply.text.strip():
             lasting.append(self._transcript_mark(0, b"\1" + _first_line(reply.text)))
-        return lasting, self._tail_marks(0, reply_start(reply.text, reply.calls))
+        tails = self._tail_marks(0, reply.text, reply.calls)
+        return (lasting + tails, []) if is_speech else (lasting, tails)  # a person may take long to answer
 
     def _transcript_mark(self, end: int, rest: bytes) -> str:
         """Of the turns before `end`, counted back from the last, and more; whatever their roles, spacing or bounds."""
         turns = len(self._history.turns) + end
         if turns < self._hashed_turns:
-            self._hashed, self._hashed_turns = sha256(self._scope.encode()), 0
+            self._hashed, self._hashed_turns = sha256(self._text_scope.encode()), 0
         for turn in self._history.turns[self._hashed_turns : turns]:
             self._hashed.update(_squeezed(turn.text) + _names(turn.calls))
         self._hashed_turns = turns
@@ -134,7 +243,7 @@ class Recogniser:
     def _transcript_probes(self) -> list[str]:
         """Our reply may end with a turn, or wherever the client began to add to one."""
         marks: list[str] = []
-        for index in sorted(self._replies or [-1] * bool(self._turns)):
+        for index in sorted(self._replies[:2] or [-1] * bool(self._turns)):
             turn, own = self._turns[index], list[str]()
             if turn.role == "assistant":
                 own.append(
@@ -144,13 +253,14 @@ class Recogniser:
             marks = own + marks
         return list(dict.fromkeys(marks))
 
-    def _tail_marks(self, index: int, said: bytes) -> list[str]:
+    def _tail_marks(self, index: int, text: str, calls: Sequence[ToolCall]) -> list[str]:
+        said = reply_start(text, calls)
         if not said or index == -len(self._turns):
             return []
         spoken = said.decode(errors="ignore")
-        marks = [BY_TAIL + digest(self._scope, _squeezed(self._turns[index - 1].text[-1000:]).decode(), spoken)]
+        marks = [BY_TAIL + digest(self._text_scope, _squeezed(self._turns[index - 1].text[-1000:]).decode(), spoken)]
         if len(said) >= 20:  # for a client that keeps only the task and the latest step
-            marks.append(BY_TAIL + digest(self._scope, spoken, self._task[:2000]))
+            marks.append(BY_TAIL + digest(self._text_scope, spoken, self._task[:2000]))
         return marks
 
     def _ids_in_text(self) -> Iterator[str]:

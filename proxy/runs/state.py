@@ -1,4 +1,4 @@
-"""What is kept about a conversation between calls: fingerprints, never text. Each part has one owner."""
+"""What is kept about a conversation and its threads: fingerprints, never text. Each part has one owner."""
 
 import msgspec
 from msgspec import Struct
@@ -28,16 +28,18 @@ class FollowState(Stored, frozen=True):
 
     user_turns: tuple[int, ...] = ()
     step_id: int = 0
-    replied_at: float = 0
+    replied_at: float = 0  # or was stopped
     last_reply: int = 0  # 0: the last request got none
     awaits_result: bool = False
+    has_history: bool = False  # its last request held an earlier reply
+    instructions: int = 0
 
 
 class LimitsState(Stored, frozen=True):
     """Owned by guards/limits.py."""
 
-    spoke_at: float = 0  # when a person last did
-    steps_before: int = 0  # the steps made by then
+    starts: int = 0  # as `SharedLimits.starts`, at this thread's last call
+    steps_before: int = 0  # a sub-agent's own steps by then
     resumes: int = 0
     told_budget: float = 0  # the highest share in `warn_at` that the model has heard of
     told_steps: float = 0
@@ -64,14 +66,38 @@ class RoutingState(Stored, frozen=True):
     mixed: bool = False  # more than one upstream has written this history
     route: str = ""
     downgraded_for: str = ""  # as Stop.cap
+    model: str = ""  # that wrote the last reply
 
 
 class State(Stored, frozen=True):
+    """A thread's."""
+
     follow: FollowState = FollowState()
     limits: LimitsState = LimitsState()
     loop: LoopState = LoopState()
     routing: RoutingState = RoutingState()
     stop: Stop | None = None  # owned by guards/stops.py
+
+
+class SharedLimits(Stored, frozen=True):
+    """Owned by guards/limits.py."""
+
+    starts: int = 0  # of the counts of steps and time: each time that a person spoke, or an operator resumed it
+    started_at: float = 0
+    steps_before: int = 0  # the steps made by then, other than by sub-agents
+    resumes: int = 0
+    spoke_again: bool = False
+    # What it had used when it last stopped or fell quiet, which is when the histograms count it.
+    counted_nanousd: int = 0
+    counted_steps: int = 0
+
+
+class SharedState(Stored, frozen=True):
+    """A conversation's. It is written only when it changes, so threads can run side by side."""
+
+    limits: SharedLimits = SharedLimits()
+    stop: Stop | None = None  # owned by guards/stops.py
+    looping: str = ""  # the kind of loop that a thread was last nudged for; owned by guards/loops.py
 
 
 class Counted(Stored, frozen=True):
@@ -100,18 +126,32 @@ class PromptState(Stored, frozen=True):
 
 
 pack = msgspec.msgpack.Encoder().encode
-_unpack_state = msgspec.msgpack.Decoder(State).decode
-_unpack_prompt = msgspec.msgpack.Decoder(PromptState).decode
+_decode_shared = msgspec.msgpack.Decoder(SharedState).decode
+_decode_state = msgspec.msgpack.Decoder(State).decode
+_decode_prompt = msgspec.msgpack.Decoder(PromptState).decode
 
 
-def is_format_1(state: bytes) -> bool:
-    return state.startswith(b"\xdc")  # as does an array of more than 15 fields
+def unpack_shared(stored: bytes) -> SharedState:
+    if is_format_1(stored):
+        old = msgspec.msgpack.decode(stored)
+        stored = pack([[0, old[0], old[1], old[3]], old[4], old[11] if old[12] else ""])
+    return _decode_shared(stored) if stored else SharedState()
 
 
-def unpack(state: bytes, prompt: bytes = b"") -> tuple[State, PromptState]:
-    if is_format_1(state):
-        old = msgspec.msgpack.decode(state)
-        follow, limits = [old[2], old[8], *old[13:16]], [*old[:2], old[3], *old[25:28]]
-        state = pack([follow, limits, [*old[5:8], *old[9:13], old[16]], old[21:25], old[4]])
-        prompt = prompt or pack(old[17:21])
-    return _unpack_state(state) if state else State(), _unpack_prompt(prompt) if prompt else PromptState()
+def unpack_state(stored: bytes) -> State:
+    return _decode_state(stored) if stored else State()
+
+
+def unpack_prompt(stored: bytes) -> PromptState:
+    return _decode_prompt(stored) if stored else PromptState()
+
+
+def is_format_1(shared: bytes) -> bool:
+    return shared.startswith(b"\xdc")  # as does an array of more than 15 fields
+
+
+def main_thread_of_format_1(shared: bytes) -> tuple[bytes, bytes]:
+    """Format 1 had no threads, and kept everything in one array. Gives the main thread's state and prompt."""
+    old = msgspec.msgpack.decode(shared)
+    follow, limits = [old[2], old[8], *old[13:16]], [0, 0, old[3], *old[25:28]]
+    return pack([follow, limits, [*old[5:8], *old[9:13], old[16]], old[21:25], old[4]]), pack(old[17:21])

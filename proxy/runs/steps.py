@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from proxy.core.chat import ToolCall, Turn
 from proxy.core.json import as_dict, as_json_text, as_text, parse_reply
+from proxy.runs.speakers import is_markup
 
 
 def _label(words: str) -> str:
@@ -128,6 +129,8 @@ def steps_backwards(turns: Sequence[Turn]) -> Iterator[Step]:
 def _read_step(turn: Turn, following: Sequence[Turn], index: int) -> Step:
     results = [after for after in following if after.role in ("tool", "assistant")]
     users = [after for after in following if after.role == "user"]
+    if len(users) > 1:  # a reminder may follow what a person said
+        users = [user for user in users if not is_markup(user)] or users
     if not turn.calls and (inline := step_inside(turn.text)) and not results and not _is_output(users):
         return replace(inline, start=index, spoken=users[-1] if users else None)
     action = read_action(turn.text, turn.calls)

@@ -13,7 +13,7 @@ from proxy.admin.views import budget_uses
 from proxy.apis.api import Api
 from proxy.apis.chat import CHAT
 from proxy.apis.messages import MESSAGES
-from proxy.apis.responses import RESPONSES
+from proxy.apis.responses import COMPACTION, RESPONSES
 from proxy.apis.single_shot import COMPLETIONS, EMBEDDINGS
 from proxy.core.errors import ClientLeft, busy
 from proxy.core.money import NANO
@@ -26,7 +26,7 @@ from proxy.server.responses import whole_response
 from proxy.server.runtime import Runtime
 from proxy.upstream.failures import Failure, Kind
 
-GUARDED: dict[str, Api] = {api.path: api for api in (CHAT, RESPONSES, MESSAGES, COMPLETIONS, EMBEDDINGS)}
+GUARDED: dict[str, Api] = {api.path: api for api in (CHAT, RESPONSES, COMPACTION, MESSAGES, COMPLETIONS, EMBEDDINGS)}
 # Anthropic's SDK adds /v1 to a base URL that may already end in it; Azure's adds /openai and a deployment.
 _ROUTE = re.compile(r"(?:/agents/([^/]+))?(?:/v1)*(?:/openai(?:/v1)?(?:/deployments/([^/]+))?)?(/.*?)?/?", re.DOTALL)
 
@@ -114,7 +114,7 @@ class _Routes:
                     metrics.budget_limit.labels(*labels).set(use["max_usd"])
                     metrics.budget_used.labels(*labels).set(use["share"])
         metrics.held.set(runtime.holds.held_nanousd / NANO)
-        metrics.active.set(len(runtime.observer.runs))
+        metrics.active.set(runtime.observer.runs.running)
         metrics.in_flight.set(len(runtime.calls))
         metrics.ledger_up.set(runtime.holds.is_reachable)
         metrics.breakers.clear()

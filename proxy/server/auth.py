@@ -8,17 +8,11 @@ from proxy.core.errors import Refusal
 from proxy.policy.caller import Caller
 from proxy.policy.settings import Profile, Settings, key_digest
 
-ID_HEADERS = (
-    "x-conversation-id", "x-session-id", "x-litellm-session-id", "helicone-session-id", "x-claude-code-session-id",
-    "session_id", "session-id",
-)  # fmt: skip
-
 
 def authenticate(request: web.BaseRequest, agent_name: str | None, settings: Settings) -> Caller:
     headers = request.headers
     profile, key = _profile(headers, agent_name, settings)
-    session = next(filter(None, map(headers.get, ID_HEADERS)), "")
-    return Caller(settings, profile, key, bool(settings.by_key), headers, request.rel_url.raw_query_string, session)
+    return Caller(settings, profile, key, bool(settings.by_key), headers, request.rel_url.raw_query_string)
 
 
 def _profile(headers: Mapping[str, str], agent_name: str | None, settings: Settings) -> tuple[Profile, str]:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from proxy.apis.fields import model_name
 from proxy.apis.responses import RESPONSES
+from proxy.budget.estimate import with_added_items
 from proxy.core.actions import GuardAction
 from proxy.core.clock import NEVER
 from proxy.core.errors import CallError, Refusal, bad_request
@@ -17,11 +18,12 @@ from proxy.engine.handle import mode_of
 from proxy.engine.identify import check_ownership
 from proxy.engine.interrupts import Overdue
 from proxy.engine.outcome import Outcome
-from proxy.ledger.contract import Save
+from proxy.ledger.contract import Found, Lookup, Save
 from proxy.policy.caller import Caller
 from proxy.policy.models import Upstream
-from proxy.runs.conversation import Mark
+from proxy.runs.conversation import Conversation, Mark, Probe
 from proxy.runs.recognise import id_mark
+from proxy.runs.state import pack, unpack_prompt
 from proxy.server.client import HttpClient, read_body
 from proxy.server.runtime import Runtime
 from proxy.upstream import client
@@ -29,7 +31,7 @@ from proxy.upstream import client
 _FREE = re.compile(
     r"GET /models(/.+)?|POST /moderations|(GET|POST|DELETE) /files(/[^/]+(/content)?)?"
     r"|(GET|DELETE) /responses/[^/]+(/input_items)?|POST /responses/input_tokens|POST /messages/count_tokens"
-    r"|POST /conversations|(GET|DELETE) /conversations/[^/]+(/items(/[^/]+)?)?"
+    r"|POST /conversations(/[^/]+(/items)?)?|(GET|DELETE) /conversations/[^/]+(/items(/[^/]+)?)?"
 )
 _COUNTING = ("/responses/input_tokens", "/messages/count_tokens")
 _STORED = re.compile(r"/(?:responses|conversations)/([^/]+)")
@@ -45,6 +47,8 @@ async def pass_through(runtime: Runtime, caller_end: HttpClient, path: str) -> N
         is_isolated = caller.is_verified and upstream.key is not None
         if is_isolated and references:
             await check_ownership(runtime.ledger, caller.scope(True), references)
+        if references and caller_end.http.method == "POST" and path.endswith("/items"):
+            await _note_added_items(runtime, caller, references[0], body)
         outcome, status = await _exchange(runtime, caller_end, outcome, caller, upstream, path, body)
         if is_isolated and path == "/conversations":
             await _note_owner(runtime, caller, outcome.body)
@@ -60,8 +64,10 @@ async def pass_through(runtime: Runtime, caller_end: HttpClient, path: str) -> N
 def _checked(outcome: Outcome, caller: Caller, http: web.BaseRequest, path: str) -> Outcome:
     if not _PLAIN_PATH.fullmatch(path):  # an upstream might read `..` or an escape as another route
         raise bad_request("There is no such route.", "not_found", 404)
-    if "websocket" in http.headers.get("Upgrade", "").lower():
-        raise Refusal("unguarded_endpoint", "loopfuse can't meter WebSocket calls. Use plain HTTP requests.")
+    if "websocket" in http.headers.get("Upgrade", "").lower():  # on this status Codex turns to plain HTTP
+        raise Refusal(
+            "unguarded_endpoint", "loopfuse can't meter WebSocket calls. Use plain HTTP requests.", status=426
+        )
     if _FREE.fullmatch(f"{http.method} {path}"):
         return outcome
     if not any(fnmatchcase(each, glob) for glob in caller.settings.policy.passthrough for each in (path, f"/v1{path}")):
@@ -88,7 +94,7 @@ def _destination(caller_end: HttpClient, path: str, body: bytes) -> tuple[Upstre
             list(references),
         )
     stored = _STORED.match(path)
-    return models.default(api), body, [stored[1]] if stored and stored[1] != "compact" else []
+    return models.default(api), body, [stored[1]] if stored else []
 
 
 async def _exchange(
@@ -135,3 +141,14 @@ async def _note_owner(runtime: Runtime, caller: Caller, body: bytes) -> None:
         now, lifetime = runtime.ledger.now(), caller.rules.conversation.idle_expiry
         mark = Mark(id_mark(caller.scope(True), id), NEVER if lifetime is None else now + lifetime)
         await runtime.holds.save(Save("", marks=[mark]))
+
+
+async def _note_added_items(runtime: Runtime, caller: Caller, stored_id: str, body: bytes) -> None:
+    """They cost nothing now, but the next call on that stored conversation pays for them as input."""
+    probe = Probe(id_mark(caller.scope(caller.settings.holds_every_key), stored_id))
+    found = await runtime.holds.find(Lookup(Conversation(""), [probe], is_tentative=True), fails_open=True)
+    if isinstance(found, Found) and found.thread:
+        prompt = with_added_items(
+            unpack_prompt(found.prompt), RESPONSES.request({"model": "any", "input": parse_request(body).get("items")})
+        )
+        await runtime.holds.save(Save(found.conversation.id, thread_id=found.thread.id, prompt=pack(prompt)))

@@ -22,6 +22,7 @@ def headers_for(outcome: Outcome, upstream: Mapping[str, str], model: str) -> CI
     headers = reply_headers(upstream, outcome.caller.settings.secrets if outcome.caller else ())
     if run:
         headers["x-loopfuse-conversation"] = run.conversation.id
+        headers["x-loopfuse-thread"] = run.thread.id
         headers["x-loopfuse-step"] = str(run.steps + 1)
         headers["x-loopfuse-spent-usd"] = usd_text(outcome.balances.get(run.conversation.id, UNSPENT).nanousd)
         if left := tightest(run.caps, outcome.balances):

@@ -34,7 +34,7 @@ class Runtime:
         self.session = new_session()
         self.services = Services(
             clock, self.holds, self.health, partial(send, self.session, clock), self.observer.metrics.model_label,
-            BoundedMap(1000),
+            BoundedMap(1000), BoundedMap(10_000),
         )  # fmt: skip
         self.calls: dict[asyncio.Task[None], Watch] = {}
         self.is_draining = False
@@ -92,7 +92,7 @@ class Runtime:
             with suppress(LedgerUnavailable):
                 await self.observer.history.flush(self.ledger)
                 await self.end_halted_calls()
-                await self.observer.runs.count_abandoned(self.ledger)
+                await self.observer.runs.count_quiet(self.ledger)
 
     async def end_halted_calls(self) -> None:
         """An operator may have stopped them at another replica."""

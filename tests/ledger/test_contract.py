@@ -3,8 +3,8 @@
 import pytest
 
 from proxy.budget.room import Balance, HoldRequest, Limit
-from proxy.ledger.contract import LEASE_SECONDS, Counter, Lookup, Query, Records, Save, Settlement
-from proxy.runs.conversation import Conversation, Mark, Probe
+from proxy.ledger.contract import LEASE_SECONDS, Counter, Lookup, Missed, Query, Records, Save, Settlement
+from proxy.runs.conversation import Conversation, Mark, Probe, Thread
 from tests.support.proxies import NOON
 
 pytestmark = pytest.mark.parametrize("store", ["sqlite", "redis", "memory"])
@@ -130,9 +130,41 @@ async def test_history(ledger):
 
 
 async def test_a_late_count_is_saved_alone_and_survives_a_save_without_one(ledger):
-    await ledger.save(Save("c", Conversation("c", state=b"first"), b"old count"))
-    await ledger.save(Save("c", Conversation("c", state=b"second")))
+    await ledger.save(Save("c", Conversation("c"), Thread("main", state=b"first"), prompt=b"old count"))
+    await ledger.save(Save("c", Conversation("c"), Thread("main", state=b"second")))
     await ledger.save(Save("c", prompt=b"late count"))
-    await ledger.save(Save("c", Conversation("c", state=b"third")))
+    await ledger.save(Save("c", Conversation("c"), Thread("main", state=b"third")))
     found = await ledger.find(Lookup(Conversation("c")))
-    assert (found.conversation.state, found.prompt) == (b"third", b"late count")
+    assert (found.thread.state, found.prompt) == (b"third", b"late count")
+
+
+async def test_a_thread_changes_only_what_it_saves_of_its_conversation(ledger):
+    await ledger.save(Save("c", Conversation("c", status="budget_exceeded", state=b"stop", as_of=1), Thread("main")))
+    await ledger.save(
+        Save("c", Conversation("c", status="", last_at=NOON), Thread("kid", "sub-agent", "main", 2), "kid")
+    )
+    (stored,) = await ledger.conversations(["c"])
+    assert (stored.status, stored.state, stored.last_at) == ("budget_exceeded", b"stop", NOON)
+    assert [(thread.id, thread.parent) for thread in await ledger.threads("c")] == [("main", ""), ("kid", "main")]
+
+
+async def test_a_shared_mark_is_taken_only_as_its_probe_allows(ledger, clock):
+    async def found(*rule):
+        return (await ledger.find(Lookup(Conversation("new"), [Probe("m", 0, 0, *rule)]))).conversation.id
+
+    for id in "abc":
+        await ledger.save(Save(id, Conversation(id), marks=[Mark("m", NOON + 9)]))
+    clock.time += 1
+    rules = [("none",), ("untaken",), ("none", 0.5), ("none", 2), ("any",), ("none",), ("untaken",), ("untaken",)]
+    assert [await found(*rule) for rule in rules] == ["new", "new", "new", "c", "b", "new", "a", "new"]
+
+
+async def test_open_calls_last_until_their_thread_goes_on_or_they_expire(ledger, clock):
+    for id, seconds in (("a", 5), ("b", 9), ("c", 7)):
+        marks, calls = [Mark(id, NOON + 99)], ("scope", id.encode(), NOON + seconds)
+        await ledger.save(Save(id, Conversation(id), Thread("main"), marks=marks, open_calls=calls))
+    stranger = Lookup(Conversation("new"), reads_open_calls=True, scope="scope")
+    assert await ledger.find(stranger) == Missed([b"b", b"c", b"a"])
+    await ledger.find(Lookup(Conversation("new"), [Probe("b")], scope="scope"))
+    clock.time += 6
+    assert await ledger.find(stranger) == Missed([b"c"])

@@ -141,12 +141,13 @@ async def test_an_opening_is_not_taken_for_a_restart_while_a_twin_runs(start, pr
     assert (await proxy.chat(OPENING)).status == 200
 
 
-async def test_a_chat_with_a_person_never_meets_the_step_limit(start, provider):
+async def test_a_chat_with_a_person_never_meets_the_step_limit(start, provider, clock):
     proxy = await start("conversation: {max_steps: 2, max_duration: 1m}")
     provider.brain = Say("That is a good question.")
     history, answers = [], []
     for number in range(10):
         history.append(user(f"What is {number} squared?"))
+        clock.time += 3
         answers.append(await proxy.chat(history))
         history.append(assistant(answers[-1].message["content"]))
     assert len(ids(answers)) == 1
@@ -168,12 +169,12 @@ async def test_the_time_limit_and_a_person_lifting_it(start, provider, clock):
     assert (await proxy.chat([*history, user("Please go on.")])).status == 200
 
 
-async def test_a_person_lifts_a_loop_stop_but_the_evidence_stays(start, provider):
+async def test_a_person_lifts_a_loop_stop_for_a_few_steps(start, provider):
     proxy = await start()
     provider.brain = call("status", job="42")
     history = (await play(proxy, native, lambda step: "pending", 20))[-1].history
     answers = await play(proxy, native, lambda step: "pending", 20, [*history, user("Try once more.")])
-    assert [answer.code for answer in answers] == [None, "loop_detected"]
+    assert [answer.code for answer in answers] == [None, None, None, None, "loop_detected"]
 
 
 async def test_a_next_step_sent_before_the_usage_arrives_is_recognised(start, provider):

@@ -15,6 +15,7 @@ from proxy.core.chat import Reply
 from proxy.core.dialects import DIALECTS
 from proxy.core.errors import Refusal
 from proxy.core.json import decode, parse_reply
+from proxy.core.lru import BoundedMap
 from proxy.engine import remember
 from proxy.engine.outcome import Outcome
 from proxy.guards import context, judge, last_answer, tools
@@ -24,9 +25,10 @@ from proxy.policy.caller import Caller
 from proxy.policy.document import PolicyError
 from proxy.policy.load import parse_policy
 from proxy.policy.settings import Settings
-from proxy.runs.conversation import Conversation
+from proxy.runs.conversation import Conversation, Thread
+from proxy.runs.names import read_names
 from proxy.runs.recognise import Recogniser
-from proxy.runs.state import PromptState, State, unpack
+from proxy.runs.state import PromptState, SharedState, State, unpack_state
 from proxy.upstream import failures
 
 POLICY = b"{upstreams: {a: {base_url: 'http://127.0.0.1:1'}}, tools: {empty_results: mark, max_result_chars: 200}}"
@@ -58,17 +60,33 @@ def check_request_parser(raw):
             assert decode(api.wire_bytes(request, sending))["model"] == "other"
         if api.takes_batches:
             continue
-        recogniser, state = Recogniser(request, "scope"), State()
-        recogniser.probes()
+        recogniser, state = Recogniser(request, "scope", read_names({}, request, "")), State()
+        recogniser.first_probes(), recogniser.later_probes()
         for is_new in (True, False):
             caller = Caller(SETTINGS, SETTINGS.default, "")
-            run = Run(caller, request, recogniser, "", 1, 1, Conversation("c"), state, PromptState(), [], {}, is_new)
+            run = Run(
+                caller,
+                request,
+                recogniser,
+                "",
+                1,
+                1,
+                Conversation("c"),
+                SharedState(),
+                Thread("main"),
+                state,
+                PromptState(),
+                [],
+                {},
+                is_new,
+                is_new,
+            )
             verdict = judge(run)
             assert b"NOTE" in with_notes(api.with_temperature(verdict.request, 1), ["NOTE"]).body.raw
             reply = Reply(request.turns[-1].text, request.turns[-1].calls) if request.turns else Reply()
             tools.review(run, verdict, reply)
-            saved = remember.call(run, verdict, Outcome(reply=reply), 2, has_left=False).conversation.state
-            state = unpack(saved)[0]
+            saved = remember.call(run, verdict, Outcome(reply=reply), 2, BoundedMap(1), False).thread.state
+            state = unpack_state(saved)
         last_answer.in_agents_format(api.for_last_answer(request), "text")
         with suppress(Refusal):
             context.trim(request, Room(len(raw) // 5 + 1, None, 1, ""))
