@@ -131,32 +131,41 @@ local function read_marks(key, within)
   return marks
 end
 
+local function is_shared(marks)
+  for _, mark in ipairs(marks) do
+    if mark.id ~= marks[1].id then return true end
+  end
+end
+
 -- As choose_mark in runs/conversation.py.
 local function choose_mark(probe, marks)
-  local first, is_shared, several_untaken
+  local first, several_untaken
   for _, mark in ipairs(marks) do
-    is_shared = is_shared or mark.id ~= marks[1].id
     if (probe.max_uses == 0 or mark.uses < probe.max_uses) and (not probe.only_running or mark.c[4] == 'running')
       and (probe.active_within == 0 or tonumber(mark.c[3]) >= now - probe.active_within) then
       first = first or mark
       several_untaken = several_untaken or (mark.score > 0 and mark.id ~= first.id)
     end
   end
-  if not first or probe.if_shared == 'any' or not is_shared then return first end
-  local is_clear = now - first.score < probe.unless_within or (probe.if_shared == 'untaken' and not several_untaken)
-  if first.score > 0 and is_clear then return first end
+  if not first or probe.if_shared == 'any' or not is_shared(marks) then return first end
+  if first.score > 0 and probe.if_shared == 'untaken' and not several_untaken then return first end
 end
 
 local function take_first(probes, within)
   for index, probe in ipairs(probes) do
     local key = P .. 'm:' .. probe.key
-    local mark = choose_mark(probe, read_marks(key, within))
+    local marks = read_marks(key, within)
+    if #marks > 0 and probe.unless_shared ~= '' and is_shared(read_marks(P .. 'm:' .. probe.unless_shared, within)) then
+      marks = {}
+    end
+    local mark = choose_mark(probe, marks)
     if mark then
       local score = mark.score < 0 and mark.score or mark.score - TAKEN
       call('ZADD', key, real(score), mark.place .. ' ' .. int(mark.uses + 1) .. ' ' .. mark.expires_at)
       call('ZREM', key, mark.entry)
       return mark, index - 1
     end
+    if #marks > 0 and probe.is_decisive then break end
   end
   return nil, -1
 end

@@ -72,7 +72,11 @@ class SqliteConversations:
     def _take_first(self, probes: Sequence[Probe], lookup: Lookup, now: float) -> tuple[int, StoredMark | None, Any]:
         """(which probe matched, the mark that it took, that conversation's row)"""
         for index, probe in enumerate(probes):
-            rows = self._sql(_FIND_MARKS, (probe.key, now, lookup.new.id if lookup.is_named else "")).fetchall()
+            within = lookup.new.id if lookup.is_named else ""
+            rows = self._sql(_FIND_MARKS, (probe.key, now, within)).fetchall()
+            if rows and probe.unless_shared:
+                others = self._sql(_FIND_MARKS, (probe.unless_shared, now, within))
+                rows = rows if len({row[3] for row in others}) < 2 else []
             if rows and (mark := choose_mark(probe, marks := [StoredMark(*row[:7]) for row in rows], now)):
                 self._sql(
                     "UPDATE OR REPLACE marks SET taken = 1, uses = uses + 1 "
@@ -80,6 +84,8 @@ class SqliteConversations:
                     (probe.key, mark.taken, mark.at, mark.conversation),
                 )
                 return index, mark, rows[marks.index(mark)][7:]
+            if rows and probe.is_decisive:
+                break
         return -1, None, None
 
     def _open_calls(self, scope: str, now: float) -> list[bytes]:

@@ -64,10 +64,11 @@ class Probe(Struct, frozen=True, gc=False):
     key: str
     max_uses: int = 0  # 0: any number
     active_within: float = 0  # seconds; 0: however long ago
-    # What to take where several conversations left the mark: any, the only one not yet taken, or none...
+    # What to take where several conversations left the mark: any, the only one not yet taken, or none.
     if_shared: Literal["any", "untaken", "none"] = "any"
-    unless_within: float = 0  # ...but one that is untaken, and at most this many seconds old, is always taken
     only_running: bool = False
+    unless_shared: str = ""  # skip it if several conversations left this other mark
+    is_decisive: bool = False  # if its mark exists but can't be taken, skip the probes after it
 
 
 class StoredMark(NamedTuple):
@@ -91,5 +92,4 @@ def choose_mark(probe: Probe, marks: Sequence[StoredMark], now: float) -> Stored
     if not usable or probe.if_shared == "any" or len({mark.conversation for mark in marks}) == 1:
         return usable[0] if usable else None
     untaken = {mark.conversation for mark in usable if not mark.taken}
-    is_clear = now - usable[0].at < probe.unless_within or (probe.if_shared == "untaken" and len(untaken) == 1)
-    return usable[0] if untaken and is_clear else None
+    return usable[0] if probe.if_shared == "untaken" and len(untaken) == 1 else None

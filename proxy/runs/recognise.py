@@ -5,23 +5,25 @@ brings probes, the most telling first.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
-from typing import Any
 from zlib import crc32
+
+from msgspec.structs import replace
 
 from proxy.apis.request import Request
 from proxy.core.chat import Reply, ToolCall, Turn
 from proxy.runs.conversation import ACTIVE_SECONDS, Probe
 from proxy.runs.fingerprints import canonical
 from proxy.runs.names import Names
-from proxy.runs.speakers import is_personal, typing_seconds, user_print
+from proxy.runs.speakers import telling_edits, typing_seconds, user_print
 from proxy.runs.steps import OBSERVATION, steps_backwards
 
 WEAK_USES = 3  # so that many calls which merely quote one transcript don't all join it
 RESTARTS = 2
-EDITS = 8  # of one turn by a person
 REPLIES_READ = 6  # frameworks put turns of their own after our reply
+_HARNESS_CHARS = 40  # people repeat shorter things than that
+_EARLY_ITEMS = 8
 _SCANNED_CHARS = 16_000
 _RANDOM_RUN = re.compile(r"[A-Za-z0-9]{8,}")
 _ID_IN_TEXT = re.compile(r"(?<![\w-])[\w-]{9,80}(?![\w-])", re.ASCII)
@@ -29,7 +31,8 @@ _ID_PREFIX = re.compile(r"""call|tool|fc_|id['"]?[:=] ?['"]?$""")
 _ADDITION = re.compile(r"\n[ \t]{0,8}[^\W\d][^\n:：]{0,24}[:：]|Observation|</")
 _WHITESPACE = b" \t\r\n"
 # The first letter of a mark says what kind it is.
-BY_ID, BY_TEXT, BY_TAIL, BY_RETRY, BY_RESTART, BY_REPEAT, BY_INSTRUCTIONS, BY_SESSION, RETURNS = "itlrsapck"
+BY_ID, BY_TEXT, BY_TAIL, BY_RETRY, BY_RESTART, BY_REPEAT, BY_INSTRUCTIONS, BY_SESSION = "itlrsapc"
+RETURNS, SAID = "ku"  # these find nothing: a tool returns results to its own thread; somebody said these words
 
 
 def digest(*parts: str) -> str:
@@ -56,6 +59,10 @@ def _names(calls: Sequence[ToolCall]) -> bytes:
 
 def _arguments(calls: Sequence[ToolCall]) -> bytes:
     return b"".join(canonical(call.arguments) for call in calls).translate(None, _WHITESPACE)
+
+
+def _opening_words(text: str) -> str:
+    return reply_start(text, ()).decode(errors="ignore")
 
 
 def _first_line(text: str) -> bytes:
@@ -163,40 +170,49 @@ class Recogniser:
         return list(map(Probe, [id_mark(self.scope, id) for id in stored] + marks))
 
     def _probes_for_a_person(self, spoken: Turn) -> list[Probe]:
-        """Many people greet alike and get the same canned replies, so those must join nobody to a stranger."""
-        earlier = {user_print(turn) for turn in self._turns if turn.role == "user" and turn is not spoken}
-        machine_within = typing_seconds(spoken) if user_print(spoken) in earlier else 0
+        """What many conversations share identifies none of them, so each probe needs words that only one has had."""
+        turns, whole = self._history.turns, self._transcript_probes()
+        self._turns = turns
+        tails = {at: self._tail_marks(at, turns[at].text, turns[at].calls) for at in self._replies}
+        asked = {at: turns[at - 1] for at in self._replies if tails[at] and telling_edits(turns[at - 1])}
+        found = [
+            Probe(mark, WEAK_USES, 120, "none", unless_shared=self._said_mark(spoken.text))
+            for mark in self._repeat_marks()
+        ]
+        # Programs do repeat each other, and of such twins either may stand for the other.
+        if sum(telling_edits(turn) > 1 for turn in asked.values()) > 2:
+            found += map(Probe, whole)
+        if any(
+            user_print(turn) == user_print(spoken) for turn in turns if turn.role == "user" and turn.item != spoken.item
+        ):
+            latest = tails[self._replies[0]][:1] if len(spoken.text) > _HARNESS_CHARS else []
+            found += [Probe(mark, 1, typing_seconds(spoken)) for mark in whole + latest]
+        for at, turn in sorted(asked.items(), key=lambda each: -telling_edits(each[1])):
+            own = Probe("", 1 + telling_edits(turn), 0, "untaken", unless_shared=self._said_mark(turn.text))
+            found += [replace(own, key=mark, is_decisive=len(tails) == 1) for mark in whole[:1]]
+            found.append(replace(own, key=tails[at][0], max_uses=own.max_uses * (1 + (len(tails) > 1))))
+        if len(turns) > 2 * len(tails) + 2:  # their own words may lie further back
+            longest = max(
+                (turn for turn in turns[: min(tails)] if turn.role == "user"),
+                key=lambda turn: len(turn.text),
+                default=spoken,
+            )
+            if edits := telling_edits(longest):
+                found.append(Probe(whole[0], 1 + edits, 0, "untaken", unless_shared=self._said_mark(longest.text)))
+        found += self._probes_without_user() if self._replies[0] in asked else []
+        for at in self._replies:  # the reply, if it is not canned
+            marks = [*whole, *tails[at], *self._first_line_probes()] if at == self._replies[0] else tails[at]
+            uses, said = WEAK_USES if len(tails) > 2 else 1, self._said_mark(_opening_words(turns[at].text))
+            found += [Probe(mark, uses, 0, "none", unless_shared=said, is_decisive=True) for mark in marks]
+        return found
 
-        def probes(marks: Iterable[str], reply: int, *, is_whole: bool) -> list[Probe]:
-            if not self._answers_something_personal(reply):
-                return [
-                    Probe(mark, WEAK_USES if is_whole and len(self._replies) > 1 else 1, 0, "none", machine_within)
-                    for mark in marks
-                ]
-            rule: Any = (
-                "any" if is_whole and len(self._replies) > 2 else "untaken"
-            )  # twins, this far alike, are programs
-            return [Probe(mark, 0 if rule == "any" else EDITS, 0, rule, machine_within) for mark in marks]
-
-        found = [Probe(mark, WEAK_USES, ACTIVE_SECONDS, "none") for mark in self._repeat_marks()]
-        found += probes(self._transcript_probes(), self._replies[0], is_whole=True)
-        for index in sorted(self._replies, key=lambda index: not self._answers_something_personal(index)):
-            turn = self._turns[index]
-            found += probes(self._tail_marks(index, turn.text, turn.calls), index, is_whole=False)
-        found += probes(self._first_line_probes(), self._replies[0], is_whole=False)
-        return found + (self._probes_without_user() if self._answers_something_personal(self._replies[0]) else [])
-
-    def _answers_something_personal(self, reply: int) -> bool:
-        return (
-            reply > -len(self._turns)
-            and self._turns[reply - 1].role != "system"
-            and is_personal(self._turns[reply - 1])
-        )
+    def _said_mark(self, text: str) -> str:
+        return SAID + digest(self._text_scope, text)
 
     def _repeat_marks(self) -> list[str]:
         """For regenerating the reply to a person's first words of their own, which nothing before them can find."""
-        is_first = self._spoken and is_personal(self._spoken) and not self._answers_something_personal(self._replies[0])
-        return [BY_REPEAT + self._transcript_mark(0, b"")[1:]] if is_first else []
+        is_early = self._spoken and telling_edits(self._spoken) and len(self._history.items) <= _EARLY_ITEMS
+        return [BY_REPEAT + self._transcript_mark(0, b"")[1:]] if is_early else []
 
     def _probes_without_user(self) -> list[Probe]:
         """For a history whose earlier requests named no user, or whose marks are from format 1."""
@@ -212,7 +228,7 @@ class Recogniser:
     @property
     def is_impersonal(self) -> bool:
         """Somebody else may well send this very request."""
-        return bool(self._spoken) and not any(is_personal(turn) for turn in self._turns if turn.role == "user")
+        return bool(self._spoken) and not any(telling_edits(turn) > 1 for turn in self._turns)
 
     def marks(self, reply: Reply, *, echoes_ids: bool, is_speech: bool) -> tuple[list[str], list[str]]:
         """(marks that last as long as the conversation, marks that only serve while it is active)"""
@@ -221,7 +237,10 @@ class Recogniser:
         lasting = [id_mark(self._user_scope, id) for id in ids[:8]] + [id_mark(self.scope, id) for id in stored]
         if (ids and echoes_ids) or reply.is_compaction:
             return lasting, []
-        lasting += self._repeat_marks()
+        asked = self._spoken or (self._turns[-1] if self.is_opening and self._turns else None)
+        if asked and is_speech:
+            lasting += [*self._repeat_marks(), self._said_mark(_opening_words(reply.text))]
+            lasting += [self._said_mark(asked.text)] if telling_edits(asked) else []
         lasting.append(self._transcript_mark(0, _squeezed(reply.text) + _names(reply.calls) + _arguments(reply.calls)))
         if reply.text.strip():
             lasting.append(self._transcript_mark(0, b"\1" + _first_line(reply.text)))

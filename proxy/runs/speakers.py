@@ -19,7 +19,8 @@ _HARNESS_NOTE = re.compile(
 _LOOKED_AT = 600
 _FASTEST_CHARS_A_SECOND = 20
 _FASTEST_TURN_SECONDS = 0.5
-_PERSONAL_BYTES = 40
+_GREETING_BYTES = 16
+_LONG_BYTES = 40
 
 
 def is_markup(turn: Turn) -> bool:
@@ -46,10 +47,12 @@ def typing_seconds(turn: Turn) -> float:
     return max(_FASTEST_TURN_SECONDS, min(len(turn.text), 200) / _FASTEST_CHARS_A_SECOND)
 
 
-def is_personal(turn: Turn) -> bool:
-    """Unlike a greeting or a common question, which many people send in the same words."""
-    return (
-        len(turn.text) >= _PERSONAL_BYTES
-        or len(turn.text.encode()) >= _PERSONAL_BYTES
-        or any(map(str.isdigit, turn.text))
-    )
+def telling_edits(turn: Turn) -> int:
+    """How often a person may go back to the reply to these words and still be known by them.
+
+    The shorter they are, the likelier that an app has cached that reply and shows it to everyone.
+    """
+    size = len(turn.text[:_LONG_BYTES].encode())
+    if turn.role == "user" and (size >= _LONG_BYTES or any(map(str.isdigit, turn.text))):
+        return 8
+    return int(turn.role == "user" and size >= _GREETING_BYTES)

@@ -155,8 +155,8 @@ async def test_a_shared_mark_is_taken_only_as_its_probe_allows(ledger, clock):
     for id in "abc":
         await ledger.save(Save(id, Conversation(id), marks=[Mark("m", NOON + 9)]))
     clock.time += 1
-    rules = [("none",), ("untaken",), ("none", 0.5), ("none", 2), ("any",), ("none",), ("untaken",), ("untaken",)]
-    assert [await found(*rule) for rule in rules] == ["new", "new", "new", "c", "b", "new", "a", "new"]
+    rules = [("none",), ("untaken",), ("any",), ("any",), ("none",), ("untaken",), ("untaken",)]
+    assert [await found(*rule) for rule in rules] == ["new", "new", "c", "b", "new", "a", "new"]
 
 
 async def test_open_calls_last_until_their_thread_goes_on_or_they_expire(ledger, clock):
