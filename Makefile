@@ -1,7 +1,8 @@
 # `make run ARGS="--upstream http://localhost:11434/v1"` passes flags to `loopfuse serve`.
 PYTHON ?= python3
 BIN := .venv/bin
-AGENTS := $(foreach name,openai-agents langchain smolagents crewai,.venv-$(name)/.done) tests/agents/vercel/node_modules
+AGENTS := $(foreach name,openai-agents langchain langgraph smolagents crewai aider,.venv-$(name)/.done)
+AGENTS += tests/agents/vercel/node_modules tests/agents/coding/node_modules
 
 .PHONY: run demo test lint test-live test-agents bench bench-peers soak fuzz
 
@@ -52,6 +53,6 @@ fuzz: .venv/.dev-done
 	.venv-$*/bin/pip install -q --disable-pip-version-check -r $<
 	@touch $@
 
-tests/agents/vercel/node_modules: tests/agents/vercel/package.json
-	npm install --prefix tests/agents/vercel --no-package-lock --no-audit --no-fund
+tests/agents/%/node_modules: tests/agents/%/package.json
+	npm install --prefix tests/agents/$* --no-package-lock --no-audit --no-fund
 	@touch $@

@@ -13,7 +13,7 @@ import click
 
 from proxy.admin.report import build_report
 from proxy.admin.views import thread_rows
-from proxy.cli import options
+from proxy.cli import codex, options
 from proxy.cli.threads import tree_lines
 from proxy.core.clock import Clock
 from proxy.core.dialects import DIALECTS
@@ -57,14 +57,26 @@ def run(
     with options.explained():
         content = source.read()
         loaded = source.policy(content)
+        own_address, implied = _codex_address(command), None
         if not upstream and not Source(policy).policy(content).upstreams:
-            loaded = loaded.model_copy(update={"upstreams": _earlier_upstreams(price)})
+            loaded = loaded.model_copy(update={"upstreams": _earlier_upstreams(price, own_address)})
+            implied = loaded.upstreams["openai"].base_url
         cap = loaded.conversation.max_usd if max_usd is None else max_usd
         settings = source.settings(_capped(loaded, cap, is_built_in=policy is None))
-        raise SystemExit(asyncio.run(_run(settings, command, cap)))
+        raise SystemExit(asyncio.run(_run(settings, command, cap, implied)))
 
 
-def _earlier_upstreams(price: TokenPrice | None) -> dict[str, Upstream]:
+def _codex_address(command: tuple[str, ...]) -> str | None:
+    try:
+        address = codex.read_launch(command, options.OWN_ENVIRONMENT).address if codex.is_codex(command) else None
+        return address and parse_base_url(address)
+    except codex.Unguardable as error:
+        raise PolicyError(str(error)) from None
+    except ValueError as error:
+        raise PolicyError(f"Codex's base URL: {error}") from None
+
+
+def _earlier_upstreams(price: TokenPrice | None, codex_address: str | None) -> dict[str, Upstream]:
     def earlier(*names: str) -> str | None:
         name = next((name for name in names if os.environ.get(name)), None)
         try:
@@ -72,7 +84,7 @@ def _earlier_upstreams(price: TokenPrice | None) -> dict[str, Upstream]:
         except ValueError as error:
             raise PolicyError(f"{name}: {error}") from None
 
-    openai, anthropic = earlier("OPENAI_BASE_URL", "OPENAI_API_BASE"), earlier("ANTHROPIC_BASE_URL")
+    openai, anthropic = codex_address or earlier("OPENAI_BASE_URL", "OPENAI_API_BASE"), earlier("ANTHROPIC_BASE_URL")
     anthropic = anthropic and anthropic.removesuffix("/v1") + "/v1"
     return {
         "openai": Upstream(base_url=openai or DIALECTS["openai"].base_url, apis=("chat", "responses"), price=price),
@@ -115,12 +127,13 @@ class _Notes(Log):
             self.notes["some calls reported no usage, so their cost is an estimate"] = None
 
 
-async def _run(settings: Settings, command: tuple[str, ...], cap: Decimal | None) -> int:
+async def _run(settings: Settings, command: tuple[str, ...], cap: Decimal | None, implied_upstream: str | None) -> int:
     clock, notes = Clock(), _Notes()
     ledger = SqliteLedger(in_memory(), clock)
     runtime = Runtime(settings, ledger, clock, notes, secrets.token_urlsafe(24))
     async with serving(runtime, "127.0.0.1", 0) as url:
-        status = await _supervise(command, _environment(url))
+        with codex.guarding(command, _environment(url), f"{url}/v1", implied_upstream) as launch:
+            status = await _supervise(*launch)
         await runtime.drain(2)
         await runtime.observer.history.flush(ledger)
         total = (await build_report(ledger, "day", 400))["total"]
