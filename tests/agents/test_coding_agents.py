@@ -203,14 +203,14 @@ async def test_compaction_does_not_reset_the_step_count(kind, guard, provider, t
     assert [row["code"] for row in await conversations(proxy)] == ["step_limit"]
 
 
-@pytest.mark.parametrize("compacting", [False, True])
-async def test_a_notification_or_compaction_does_not_lift_a_loop_stop(compacting, guard, provider, tmp_path):
+@pytest.mark.parametrize("compacts_after", [None, 1, 3], ids=["never", "in the loop", "at the stop"])
+async def test_a_notification_or_compaction_does_not_lift_a_loop_stop(compacts_after, guard, provider, tmp_path):
     agent, proxy = ClaudeCode(tmp_path / "run"), await guard(max_steps=10)
 
     def main():
         yield agent.shell("until [ -e go ]; do sleep 0.1; done", run_in_background=True)
         for at, say in enumerate(stuck(agent)):
-            yield filling(say) if compacting and at == 4 else say
+            yield filling(say) if at == compacts_after else say
 
     async def has_stopped():
         await asyncio.sleep(0.1)
@@ -263,5 +263,6 @@ async def test_run_guards_codex(how, provider, tmp_path):
     _, _, err = await agent.sandboxed(provider.url, command, {"CODEX_API_KEY": KEY, "PYTHONPATH": str(ROOT)})
     print("run,", how, "billed", provider.bill / 1e9)
     assert "stopped: budget_exceeded (--max-usd)" in err
+    assert "a call failed" not in err
     assert f"spent ${provider.bill / 1e9:.4f} of $1.00" in err
     assert (0.5e9 < provider.bill <= 1e9, file.read_text()) == (True, written)
