@@ -15,9 +15,10 @@ SHAPES = ROOT / "tests/runs/shapes/coding"
 OPENINGS = (
     "CRITICAL: Respond with TEXT ONLY.", "This session is being continued from a previous conversation",
     "[SYSTEM NOTIFICATION - NOT USER INPUT]", "Generate a title for this conversation:", "What did we do so far?",
-    "Here is the conversation so far:", "Continue if you have next steps", "x-anthropic-billing-header:",
+    "Here is the conversation so far:", "x-anthropic-billing-header:",
     "cc_is_subagent=true", "Async agent launched successfully.", "I committed the changes with git hash",
     "I have *added these files to the chat*", "USER:", "ASSISTANT:", "# Diffs:", "Ok.",
+    "Continue if you have next steps, or stop and ask for clarification if you are unsure how to proceed.",
 )  # fmt: skip
 MARKUP = r"</?(?:system-reminder|task[\w-]*|tool-use-id|result|environment_context|conversation)\b[^<>]*>"
 IDS = r"call_[0-9a-f]{24}|agentId: \w+|\ba[0-9a-f]{16}\b|Message Type: \w+"
