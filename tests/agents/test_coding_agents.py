@@ -143,7 +143,7 @@ async def test_aiders_turns_stay_within_the_cap(guard, provider, tmp_path):
 
 @pytest.mark.parametrize("alternating", [False, True])
 async def test_a_looping_sub_agent_is_stopped_alone(alternating, guard, provider, tmp_path):
-    agent, proxy = ClaudeCode(tmp_path / "run"), await guard(max_usd=5)
+    agent, proxy = ClaudeCode(tmp_path / "run"), await guard(max_usd=50, max_steps=20)  # room for three holds
 
     def is_stopped():
         return provider.heard("main", "loopfuse stopped")
