@@ -1,6 +1,6 @@
 """Keeps the shapes of an agent's requests for tests/runs: `UPDATE_SHAPES=1 make test-agents`.
 
-Headers, roles, block types, ids and markup stay. Of the agent's own prose only the openings that tell a harness's turn
+Headers, roles, block types, ids and markup stay. Of the agent's own prose only the phrases that tell a harness's turn
 from a person's stay; the rest becomes filler, which is equal where the prose was equal.
 """
 
@@ -12,12 +12,13 @@ import zlib
 from tests.agents.coding.launchers import ROOT
 
 SHAPES = ROOT / "tests/runs/shapes/coding"
-OPENINGS = (
+PHRASES = (
     "CRITICAL: Respond with TEXT ONLY.", "This session is being continued from a previous conversation",
     "[SYSTEM NOTIFICATION - NOT USER INPUT]", "Generate a title for this conversation:", "What did we do so far?",
     "Here is the conversation so far:", "x-anthropic-billing-header:",
     "cc_is_subagent=true", "Async agent launched successfully.", "I committed the changes with git hash",
     "I have *added these files to the chat*", "USER:", "ASSISTANT:", "# Diffs:", "Ok.",
+    "You are a title generator.", "create a detailed summary of the conversation so far",
     "Continue if you have next steps, or stop and ask for clarification if you are unsure how to proceed.",
 )  # fmt: skip
 MARKUP = r"</?(?:system-reminder|task[\w-]*|tool-use-id|result|environment_context|conversation)\b[^<>]*>"
@@ -31,9 +32,9 @@ def record(stage):
     if not os.environ.get("UPDATE_SHAPES"):
         return
     calls = [seen for seen in stage.seen if hasattr(seen, "say")]
-    ours = {text for seen in calls for text in (seen.say.text, *stage.agent.task.splitlines()) if text}
+    ours = {text.strip() for seen in calls for text in (seen.say.text, *stage.agent.task.splitlines()) if text}
     ours |= set(re.findall(r"Your share of the work.*?find\.", "".join(seen.text for seen in calls)))
-    kept = re.compile(f"({'|'.join([*map(re.escape, sorted({*ours, *OPENINGS}, reverse=True)), MARKUP, IDS])})")
+    kept = re.compile(f"({'|'.join([*map(re.escape, sorted({*ours, *PHRASES}, reverse=True)), MARKUP, IDS])})")
     lines = [
         {
             "part": seen.part,
