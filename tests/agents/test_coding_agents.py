@@ -19,6 +19,7 @@ PRICED = {name: MODELS["big"] for kind in (*WITH_SUB_AGENTS, Aider) for name in 
 TASK = "Find out why the build is slow, and tell me."
 ANSWER = "The cache was cold."
 WORDS = "apples bricks clouds drums eagles ferns grapes harps inkpots jugs kites lamps maps nets oars pears".split()  # noqa: SIM905
+LINES = [f"The {word} are kept on the top shelf of the shed, behind the spare garden chairs." for word in WORDS]
 
 
 @pytest.fixture
@@ -95,12 +96,12 @@ async def test_a_healthy_task_is_the_same_and_one_conversation(kind, guard, prov
 async def test_aiders_turns_are_the_same_and_one_conversation(guard, provider, tmp_path):
     async def run(url, name):
         agent = Aider(tmp_path / name)
-        provider.cast(agent, main=map(agent.append, WORDS))
+        provider.cast(agent, main=map(agent.append, LINES))
         status, _, _ = await agent.run(url, "\n".join(f"Add a line about {word}." for word in WORDS[:6]))
         return status, provider.count("main"), files_of(agent)
 
     direct = await run(provider.url, "direct")
-    assert direct == (0, 6, {"notes.txt": "\n".join(["Notes", *WORDS[:6], ""])})
+    assert direct == (0, 6, {"notes.txt": "\n".join(["Notes", *LINES[:6], ""])})
     record(provider)
     proxy = await guard()
     assert await run(f"{proxy.url}/v1", "guarded") == direct
@@ -132,7 +133,7 @@ async def test_a_fan_out_stays_within_the_cap(kind, guard, provider, tmp_path):
 
 async def test_aiders_turns_stay_within_the_cap(guard, provider, tmp_path):
     agent, proxy = Aider(tmp_path / "run"), await guard(max_usd=0.3)
-    provider.cast(agent, main=(replace(agent.append(word), tokens=500) for word in WORDS))
+    provider.cast(agent, main=(replace(agent.append(line), tokens=500) for line in LINES))
     _, out, _ = await agent.run(f"{proxy.url}/v1", "\n".join(f"Add a line about {word}." for word in WORDS[:12]))
     rows, bill = await conversations(proxy), sum(seen.cost for seen in provider.calls["main"])
     print("Aider capped: billed", bill / 1e9, "and for commit messages", (provider.bill - bill) / 1e9)
@@ -199,7 +200,8 @@ async def test_compaction_does_not_reset_the_step_count(kind, guard, provider, t
     provider.cast(agent, main=(filling(say) if at in (3, 11) else say for at, say in steps))
     await agent.run(f"{proxy.url}/v1", TASK)
     assert provider.count("compaction") == 1
-    assert sum(map(provider.count, ("main", "compaction", "title"))) == 10
+    parts = [seen.part for seen in provider.seen if seen.api in ("messages", "responses")]
+    assert len(parts[parts.index("main") :]) == 10  # a title call may come before the person's turn
     assert [row["code"] for row in await conversations(proxy)] == ["step_limit"]
 
 

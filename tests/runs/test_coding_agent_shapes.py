@@ -55,6 +55,7 @@ async def test_a_task_is_one_conversation_with_a_thread_for_each_agent(agent, re
     calls = Counter((part, answer.headers["x-loopfuse-thread"]) for part, answer in answers)
     [main] = [id for part, id in calls if part == "main"]
     assert threads[main]["kind"] == "main"
+    assert sum(thread["kind"] == "sub-agent" for thread in threads.values()) == len(SUB_AGENTS)
     for name in SUB_AGENTS:
         [id] = [id for part, id in calls if part == name]
         assert [threads[id][key] for key in ("kind", "parent", "steps")] == ["sub-agent", main, calls[name, id]]
@@ -69,7 +70,8 @@ async def test_sub_agents_share_the_cap(agent, replay, provider):
 
 @pytest.mark.parametrize("agent", WITH_SUB_AGENTS)
 async def test_notifications_and_compaction_are_not_a_person(agent, replay):
-    steps = sum(call["part"] not in SUB_AGENTS for call in recording(agent))
+    parts = [call["part"] for call in recording(agent) if call["part"] not in SUB_AGENTS]
+    steps = len(parts[parts.index("main") :])  # a title call may come before the person's turn
     _, answers = await replay(agent, max_steps=steps - 1)
     assert [answer.code for _, answer in answers] == [None] * (len(answers) - 1) + ["step_limit"]
 
