@@ -33,7 +33,8 @@ def record(stage):
         return
     calls = [seen for seen in stage.seen if hasattr(seen, "say")]
     ours = {text.strip() for seen in calls for text in (seen.say.text, *stage.agent.task.splitlines()) if text}
-    ours |= set(re.findall(r"Your share of the work.*?find\.", "".join(seen.text for seen in calls)))
+    arguments = [json.loads(text) for seen in calls for _, text in seen.say.calls if text.startswith("{")]
+    ours |= {named[key] for named in arguments for key in named.keys() & {"command", "prompt", "message"}}
     kept = re.compile(f"({'|'.join([*map(re.escape, sorted({*ours, *PHRASES}, reverse=True)), MARKUP, IDS])})")
     lines = [
         {
