@@ -83,4 +83,5 @@ def _filler(prose):
     if not prose.strip():
         return prose
     word = f"{zlib.crc32(prose.encode()):08x}".translate(str.maketrans("0123456789", "ghijklmnop"))
-    return f"{prose[0] * prose[0].isspace()}filler {word}{prose[-1] * prose[-1].isspace()}"
+    first, last = (edge * (not edge.isalnum()) for edge in (prose[0], prose[-1]))
+    return f"{first}filler {word}{last}"
