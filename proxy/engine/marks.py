@@ -5,7 +5,7 @@ from proxy.core.chat import Reply, Turn
 from proxy.core.lru import BoundedMap
 from proxy.guards.verdict import Run, Verdict
 from proxy.runs.conversation import ACTIVE_SECONDS, Mark
-from proxy.runs.open_calls import HANDOFF_SECONDS, OpenCalls, telling_arguments
+from proxy.runs.open_calls import HANDOFF_SECONDS, OpenCalls, code_block, telling_arguments
 from proxy.runs.recognise import BY_ID, digest, id_mark
 from proxy.runs.state import pack
 from proxy.runs.steps import Action
@@ -38,6 +38,8 @@ def marks_for(
         return marks
     if expects_retry:
         marks.append(Mark(recogniser.retry_mark(), soon, thread))
+    if not reply:
+        marks += [Mark(key, expires_at, thread) for key in recogniser.unanswered_marks()]
     if names.session and not run.is_sub_agent:
         marks.append(Mark(recogniser.instructions_mark(), expires_at, thread, is_only=True))
     step = verdict.step
@@ -49,11 +51,11 @@ def marks_for(
 
 
 def open_calls_of(
-    run: Run, action: Action | None, now: float, returning: BoundedMap[str, float]
+    run: Run, reply: Reply | None, action: Action | None, now: float, returning: BoundedMap[str, float]
 ) -> tuple[str, bytes, float] | None:
     recogniser, names = run.recogniser, run.recogniser.names
     if (
-        not action
+        not (reply and action)
         or action.is_speech
         or not run.rules.conversation.include_subagents
         or (names.session and names.thread)
@@ -76,14 +78,7 @@ def open_calls_of(
         return None
     user = digest(names.user) if names.user else ""
     calls = OpenCalls(
-        run.conversation.id,
-        run.thread.id,
-        run.steps,
-        user,
-        now,
-        recogniser.task,
-        recogniser.instructions,
-        tools,
-        arguments,
-    )
+        run.conversation.id, run.thread.id, run.steps, user, now, recogniser.task, recogniser.instructions, tools,
+        arguments, None if reply.calls else code_block(reply.text),
+    )  # fmt: skip
     return recogniser.scope, pack(calls), now + (ACTIVE_SECONDS if arguments else HANDOFF_SECONDS)

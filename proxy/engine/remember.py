@@ -62,7 +62,7 @@ def call(
     )
     return Save(
         conversation.id, conversation, thread, thread.id, new_prompt,
-        marks, twins_since, open_calls_of(run, action, now, returning) if not error else None, _accounts(run),
+        marks, twins_since, None if error else open_calls_of(run, reply, action, now, returning), _accounts(run),
     )  # fmt: skip
 
 
@@ -71,7 +71,7 @@ def _statuses(run: Run, verdict: Verdict, outcome: Outcome, action: Action | Non
     thread, conversation, reply, error = run.thread.status, run.conversation.status, outcome.reply, outcome.error
     if isinstance(error, Stopped):
         return error.code, error.code if stops.ends_conversation(run, error) else conversation
-    if not reply or error or run.is_restart:
+    if not reply or error or run.is_restart or reply.is_compaction:
         return thread, conversation
     if action is None:
         return ("finished", "finished") if run.is_new else (thread, conversation)

@@ -89,8 +89,9 @@ class ThreadFinder:
             if (calls.conversation == own_id if names.session else not user or calls.user in ("", user))
         ]
         turns = recogniser.opening_turns if recogniser.is_opening else self._request.history.recent(0)[-1:]
-        if parent := find_parent([turn for turn in turns if turn.role == "user"], recogniser.instructions, candidates):
-            return "sub-agent", parent
+        task = [turn for turn in turns if turn.role == "user"]
+        if parent := find_parent(task, recogniser.instructions, candidates):
+            return "side" if is_markup(task[-1]) and not self._request.tools else "sub-agent", parent
         if parent := find_handoff(self._request, recogniser.task, recogniser.instructions, candidates, self._now):
             admits = sum([not await ledger.knows([recogniser.returns_mark(tool)]) for tool in parent.tools])
             claim = Counter(f"handoff/{parent.conversation}/{parent.thread}/{parent.id}", HANDOFF_SECONDS)

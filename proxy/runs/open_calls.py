@@ -48,6 +48,7 @@ class OpenCalls(Struct, frozen=True, array_like=True, gc=False):
     instructions: int
     tools: list[str]  # those that may hand off
     arguments: list[Argument]
+    quote: Argument | None = None  # a task that holds the reply's whole code block is only quoting it
 
 
 read_open_calls = msgspec.msgpack.Decoder(OpenCalls).decode
@@ -76,20 +77,27 @@ def telling_arguments(calls: Sequence[ToolCall], said: Callable[[], Iterable[Tur
     found = [each for each in map(words, islice(texts, 4 * _MOST_ARGUMENTS)) if len(each) >= _FIRST_WORDS]
     found = sorted((each for each in found if sum(map(len, each)) >= _LEAST_AS_WHOLE_TASK), key=len)[-_MOST_ARGUMENTS:]
     heard = b" ".join([b" ".join(words(turn.text[-_READ_CHARS:])) for turn in said()]) if found else b""
-    return [
-        Argument(crc32(b" ".join(each[:_FIRST_WORDS])), len(each), sum(map(len, each)), _digest(each))
-        for each in found
-        if b" ".join(each) not in heard
-    ]
+    return [_argument(each) for each in found if b" ".join(each) not in heard]
+
+
+def _argument(some: Sequence[bytes]) -> Argument:
+    return Argument(crc32(b" ".join(some[:_FIRST_WORDS])), len(some), sum(map(len, some)), _digest(some))
+
+
+def code_block(text: str) -> Argument | None:
+    """A reply that ends with code may be a code agent's step, or an answer that a judge will quote."""
+    text = text.rstrip()
+    return _argument(words(text[text.rfind("```", 0, -3) :][:_READ_CHARS])) if text.endswith("```") else None
 
 
 def find_parent(task: Sequence[Turn], instructions: int, candidates: Sequence[OpenCalls]) -> OpenCalls | None:
     """The call whose argument the task is or holds. The longest wins, and two conversations that tie tell nothing."""
     by_start: dict[int, dict[Argument, list[OpenCalls]]] = {}
     for calls in candidates:
-        for argument in calls.arguments:
+        for argument in (*calls.arguments, *filter(None, [calls.quote])):
             by_start.setdefault(argument.start, {}).setdefault(argument, []).append(calls)
     matches: dict[int, list[OpenCalls]] = {}
+    quoted: list[OpenCalls] = []
     budget = 200  # digests, so that a text made of one phrase costs no more than another
     for turn in task[-4:] if by_start else ():
         text = words(turn.text[: 2 * _READ_CHARS])
@@ -101,13 +109,15 @@ def find_parent(task: Sequence[Turn], instructions: int, candidates: Sequence[Op
                     digests[argument.words] = _digest(text[at : at + argument.words])
                 if digests.get(argument.words) == argument.digest:
                     least = _LEAST_AS_WHOLE_TASK if argument.words == len(text) else _LEAST_INSIDE_TASK
+                    quoted += [calls for calls in owners if argument == calls.quote]
                     for calls in owners:
                         if argument.size >= (
                             _LEAST_UNDER_SAME_INSTRUCTIONS if calls.instructions == instructions else least
                         ):
                             matches.setdefault(argument.size, []).append(calls)
     # A longer argument may be one that all share, such as a context, beside a shorter one that tells them apart.
-    return next(filter(None, (_only(matches[size]) for size in sorted(matches, reverse=True))), None)
+    parent = next(filter(None, (_only(matches[size]) for size in sorted(matches, reverse=True))), None)
+    return None if parent in quoted else parent
 
 
 def find_handoff(
@@ -119,7 +129,7 @@ def find_handoff(
         if calls.task == task and calls.instructions != instructions and now - calls.at <= HANDOFF_SECONDS:
             tools = [name for name in calls.tools if name not in request.tools or _HANDOFF_NAME.search(name)]
             found += [replace(calls, tools=tools)] if tools else []
-    return _only(found)
+    return _only(sorted(found, key=lambda calls: -calls.id))
 
 
 def _only(found: Sequence[OpenCalls]) -> OpenCalls | None:

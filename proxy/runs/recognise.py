@@ -179,6 +179,7 @@ class Recogniser:
             Probe(mark, WEAK_USES, 120, "none", unless_shared=self._said_mark(spoken.text))
             for mark in self._repeat_marks()
         ]
+        found += [Probe(mark, if_shared="none") for mark in self.unanswered_marks(back=1)]
         # Programs do repeat each other, and of such twins either may stand for the other.
         if sum(telling_edits(turn) > 1 for turn in asked.values()) > 2:
             found += map(Probe, whole)
@@ -205,6 +206,13 @@ class Recogniser:
             uses, said = WEAK_USES if len(tails) > 2 else 1, self._said_mark(_opening_words(turns[at].text))
             found += [Probe(mark, uses, 0, "none", unless_shared=said, is_decisive=True) for mark in marks]
         return found
+
+    def unanswered_marks(self, back: int = 0) -> list[str]:
+        """For a client that keeps a refused turn, and sends the person's next one after it."""
+        last = [turn for turn in self._turns[-6:] if turn.role != "system"][-2 - back :][:2]
+        if not self._spoken or len(last) < 2 or last[1].role != "user" or not telling_edits(last[1]):
+            return []
+        return [BY_RETRY + digest(self._text_scope, last[0].text[-1000:], last[1].text)]
 
     def _said_mark(self, text: str) -> str:
         return SAID + digest(self._text_scope, text)

@@ -21,7 +21,7 @@ from tests.support.provider import PRICES, Say, call
 from tests.support.proxies import user
 
 pytestmark = pytest.mark.parametrize("store", ["sqlite", "redis"])
-USERS, SEED = int(os.environ.get("USERS", 600)), int(os.environ.get("SEED", 1))
+USERS, SEED = int(os.environ.get("USERS", 2000)), int(os.environ.get("SEED", 1))
 SECONDS_BETWEEN_ARRIVALS = 2
 CAP_USD, MAX_TOKENS = 0.15, 500
 

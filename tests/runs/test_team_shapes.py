@@ -23,7 +23,7 @@ async def provider(another_provider):
 
 
 @pytest.fixture
-def replay(start, provider, store, clock):
+def replay(start, provider, store):
     async def run(team, policy, tokens=None):
         """Gives a proxy and the answers to the paid calls, up to the first refusal. Replicas take turns."""
         policy = policy | {"models": {"gpt-4.1": MODELS["big"]}}
@@ -34,7 +34,6 @@ def replay(start, provider, store, clock):
             step = json.loads(re.sub(r"@\d+@", lambda found: ids.get(found[0], found[0]), line))
             if "text" in step:
                 provider.script.append(Say(step["text"], step["calls"], tokens))
-            clock.time += 1
             proxy = replicas[number % len(replicas)]
             answer = await proxy.send(step["method"], step["path"], json=step["body"] or None)
             if answer.status != 200 or "model" in step["body"]:
