@@ -26,8 +26,8 @@ class Observer:
     def called(self, record: CallRecord, outcome: Outcome) -> None:
         self.metrics.called(record, outcome.attempts)
         self.log.call(record)
-        if (run := outcome.run) is None:
-            return self.history.count(record)
+        if (run := outcome.run) is None:  # a client that only tries a WebSocket goes on to make its call
+            return None if record.status == 426 else self.history.count(record)
         settings = run.caller.settings
         self.runs.called(record, run, outcome)
         if settings.webhooks:

@@ -120,7 +120,7 @@ class Recogniser:
         return BY_RESTART + (opening if self._user_scope == self.scope else digest(self._user_scope, opening))
 
     def instructions_mark(self) -> str:
-        """In a named conversation, for the thread that last ran under them. Counters and clocks in them don't matter."""
+        """In a named conversation, for the thread that last ran under them. Their counters and clocks don't matter."""
         start = self._system[:1000].translate(None, b"0123456789")[:200].decode(errors="ignore")
         return BY_INSTRUCTIONS + digest(self._text_scope, start, *self._request.tools)
 

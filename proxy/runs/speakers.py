@@ -13,7 +13,8 @@ _MOST_ELEMENTS = 20
 # Harnesses write these outside any tag.
 _HARNESS_NOTE = re.compile(
     r"summary of (?:the |our |this )?(?:\w+ )?(?:conversation|steps)|conversation summary|<summary|context checkpoint"
-    r"|here is the conversation so far|session is being continued|continue if you have next steps|^\W{0,3}\w+ hook (?:feedback|blocking)"
+    r"|here is the conversation so far|session is being continued|continue if you have next steps"
+    r"|^\W{0,3}\w+ hook (?:feedback|blocking)"
     r"|^\[(?:system|error|automated|note from the system)|<[a-z_-]{0,20}notification>"
 )
 _LOOKED_AT = 600
