@@ -11,6 +11,7 @@ from proxy.policy.settings import Source
 from proxy.server.runtime import Runtime
 from proxy.server.serving import serving
 from tests.support import proxies
+from tests.support.fleet import Fleet
 from tests.support.provider import Provider
 from tests.support.redis_server import RedisServer
 
@@ -97,6 +98,22 @@ async def start(open_ledger, provider, cleanup, clock, tmp_path):
     for proxy in started:
         assert not [line["message"] for line in proxy.logged() if "a bug in" in line.get("message", "")]
     await cleanup.aclose()
+
+
+@pytest.fixture
+def replicas(start, store):
+    async def started(policy=""):
+        return [await start(policy) for _ in range(2 if store == "redis" else 1)]
+
+    return started
+
+
+@pytest.fixture
+def start_fleet(replicas, provider):
+    async def started(policy=""):
+        return Fleet(await replicas(policy), provider)
+
+    return started
 
 
 @pytest.fixture

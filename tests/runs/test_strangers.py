@@ -197,14 +197,6 @@ class Person:
         return [f"{self.app}, window {self.window}", *(turn.message["content"][:50] for turn in turns)]
 
 
-@pytest.fixture
-def replicas(start, store):
-    async def started(policy=""):
-        return [await start(policy) for _ in range(2 if store == "redis" else 1)]
-
-    return started
-
-
 async def test_a_crowd_of_chat_users(replicas, provider, clock, store):
     proxies = await replicas({"conversation": {"max_usd": CAP_USD}, "budgets": []})
     chance, words, cached = random.Random(SEED), Words(SEED), {}
