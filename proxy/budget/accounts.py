@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from proxy.budget.room import UNSPENT, Balance, Limit
+from proxy.budget.room import PARTS_OF_OWN_CAP, PARTS_OF_SHARED_BUDGET, UNSPENT, Balance, Limit
 from proxy.core.clock import NEVER
 from proxy.core.money import nanousd
 from proxy.policy.schema import Budget, ConversationLimits
@@ -68,7 +68,10 @@ def budget_caps(budgets: Iterable[tuple[str, Budget]], key: str, agent: str, now
     for owner, budget in budgets:
         account = budget_prefix(budget, owner, now) + {"key": key, "agent": agent, "all": ""}[budget.scope]
         expires_at = min(NEVER, window_of(budget.window, now)[1] + _KEPT_AFTER_WINDOW)
-        limit = Limit(account, expires_at, None if budget.max_usd is None else nanousd(budget.max_usd))
+        cap = None if budget.max_usd is None else nanousd(budget.max_usd)
+        limit = Limit(
+            account, expires_at, cap, parts=PARTS_OF_OWN_CAP if budget.is_one_task else PARTS_OF_SHARED_BUDGET
+        )
         caps.append(Cap(limit, budget.policy_key(owner), budget.name))
     return caps
 
@@ -96,11 +99,21 @@ def conversation_caps(
     if callers_cap is not None and (cap is None or callers_cap + conversation.granted_nanousd < cap):
         key, cap = "x-loopfuse-max-usd", callers_cap + conversation.granted_nanousd
     if limits.window == "total":
-        return [Cap(Limit(conversation.id, conversation.expires_at, cap, limits.max_total_tokens), key)]
+        return [
+            Cap(
+                Limit(conversation.id, conversation.expires_at, cap, limits.max_total_tokens, parts=PARTS_OF_OWN_CAP),
+                key,
+            )
+        ]
     ends = window_of("day", now)[1] + _KEPT_AFTER_WINDOW
     return [
         Cap(Limit(conversation.id, conversation.expires_at), key),
-        Cap(Limit(conversation.id + day_suffix(limits, now), ends, cap, limits.max_total_tokens), key),
+        Cap(
+            Limit(
+                conversation.id + day_suffix(limits, now), ends, cap, limits.max_total_tokens, parts=PARTS_OF_OWN_CAP
+            ),
+            key,
+        ),
     ]
 
 

@@ -144,7 +144,8 @@ def after_reply(known: PromptState, prompt: Prompt, reply: Reply, *, will_recur:
         return known
     seen = [crc32(id.encode()) for id in (*references[-_RECENT_REFERENCES:], *reply.references)]
     kept = (*(old for old in known.references if old not in seen), *seen)[-4 * _RECENT_REFERENCES :]
-    return PromptState(known.counted, max(known.peak_tokens, usage.input + usage.output), kept, len(references))
+    peak_tokens = max(known.peak_tokens, usage.input + usage.output)
+    return replace(known, peak_tokens=peak_tokens, references=kept, reference_count=len(references))
 
 
 def with_added_items(known: PromptState, added: Request) -> PromptState:

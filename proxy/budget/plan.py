@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from proxy.budget.accounts import Cap
 from proxy.budget.estimate import Prompt
-from proxy.budget.room import LEAST_BESIDE_OTHERS, UNSPENT, Balance
+from proxy.budget.room import LARGEST_FORECAST, LEAST_OPEN_ENDED, PARTS_OF_OWN_CAP, UNSPENT, Balance
 from proxy.core.errors import Refusal, Stop, Stopped
 from proxy.policy.models import Deployment
 from proxy.policy.schema import ConversationLimits
@@ -54,7 +54,7 @@ def quote(prompt: Prompt, deployment: Deployment, per_call: int | None, now: flo
         fixed, each = max(fixed, dearer[0]), max(each, dearer[1])
     ceiling = request.api.ceiling(deployment.upstream.dialect, input_tokens) or deployment.ceiling
     if not request.api.takes_limit:  # so nothing keeps it within a small hold
-        ceiling, per_call, least = min(ceiling, deployment.ceiling), None, LEAST_BESIDE_OTHERS
+        ceiling, per_call, least = min(ceiling, deployment.ceiling), None, LEAST_OPEN_ENDED
     floor = max(request.least_limit, deployment.upstream.dialect.least_limit)
     wanted = request.limit
     if per_call is not None and (ceiling if wanted is None else wanted) > per_call:
@@ -81,7 +81,8 @@ def _affordable(quote: Quote, caps: Sequence[Cap], balances: Mapping[str, Balanc
 
 
 def _plan(quote: Quote, tokens: int, key: str, downgraded_for: str = "") -> Plan:
-    least = tokens if quote.wanted is not None else min(tokens, max(LEAST_BESIDE_OTHERS, quote.least))
+    is_open_ended = quote.wanted is None or quote.wanted > LARGEST_FORECAST
+    least = min(tokens, max(LEAST_OPEN_ENDED, quote.least)) if is_open_ended else tokens
     return Plan(quote, least, tokens, key, downgraded_for)
 
 
@@ -106,7 +107,8 @@ def plan_call(
 ) -> Plan:
     first = quote_for(deployments[0])
     tokens, cap, key = _affordable(first, caps, balances)
-    fits = tokens >= (first.least if first.wanted is None else first.wanted)
+    is_ceiling = (first.wanted or 0) > LARGEST_FORECAST and cap and cap.limit.parts == PARTS_OF_OWN_CAP
+    fits = tokens >= (first.least if first.wanted is None or is_ceiling else first.wanted)
     low = _running_low(caps, balances, limits.downgrade_at, downgraded_for) if len(deployments) > 1 else None
     if fits and not low:
         return _plan(first, tokens, key)

@@ -1,16 +1,16 @@
 """Accounts, and how much of one a hold may take."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from proxy.core.clock import NEVER
 
-# With no output limit from the caller and other calls in flight, a call may hold this part of what is free, but at
-# least this many tokens. A hundred such calls at $40 a million tokens then fit in the default $100.
-SHARE_BESIDE_OTHERS = 50
-LEAST_BESIDE_OTHERS = 8192
+# A call with no output limit holds one of this many parts of what is free, so that others can run beside it...
+PARTS_ALONE, PARTS_OF_OWN_CAP, PARTS_OF_SHARED_BUDGET = 2, 8, 50
+LEAST_OPEN_ENDED = 8192  # ...but at least this many tokens
+LARGEST_FORECAST = 32_768  # a limit above it only says what the model can do
 
 
 class Balance(Struct, array_like=True, frozen=True, gc=False):
@@ -31,6 +31,7 @@ class Limit(Struct, frozen=True, gc=False):
     max_tokens: int | None = None
     max_steps: int | None = None
     max_holds: int | None = None
+    parts: int = PARTS_OF_SHARED_BUDGET  # beside other calls; 0: the hold waits, and is never lowered for their sake
 
 
 class HoldRequest(Struct, frozen=True):
@@ -44,12 +45,19 @@ class HoldRequest(Struct, frozen=True):
     least: int  # output tokens
     most: int
     total: tuple[str, str]  # the period and name under which its cost is also summed
+    if_lost: int | None = None  # the output tokens to charge if its proxy dies; None: all that are held
+    has_waiters: bool = False  # other calls wait for room in one of its accounts
 
     def nanousd(self, output_tokens: int) -> int:
         return self.input_nanousd + output_tokens * self.nanousd_per_token
 
     def tokens(self, output_tokens: int) -> int:
         return self.input_tokens + output_tokens * self.choices
+
+    def lost(self, output_tokens: int) -> tuple[int, int]:
+        """(nanodollars, tokens)"""
+        output_tokens = output_tokens if self.if_lost is None else min(output_tokens, self.if_lost)
+        return self.nanousd(output_tokens), self.tokens(output_tokens)
 
 
 UNSPENT = Balance()
@@ -73,9 +81,22 @@ def output_room(request: HoldRequest, limit: Limit, balance: Balance) -> int:
             return -1
         if each:
             room = min(room, (free - fixed) // each)
-            if balance.holds:
-                room = min(room, max(request.least, (free // SHARE_BESIDE_OTHERS - fixed) // each))
+            if limit.parts:
+                parts = limit.parts if balance.holds or request.has_waiters else PARTS_ALONE
+                room = min(room, max(request.least, (free // parts - fixed) // each))
     return room
+
+
+def grantable(request: HoldRequest, balances: Mapping[str, Balance]) -> tuple[int | None, str]:
+    """(output tokens, or None for now; the account that allows no more). The Redis script does the same."""
+    granted, tightest = request.most, ""
+    for limit in request.limits:
+        room = output_room(request, limit, balances.get(limit.account, UNSPENT))
+        if room < (request.least if limit.parts else granted):
+            return None, limit.account
+        if room < granted:
+            granted, tightest = room, limit.account
+    return granted, tightest
 
 
 def uncapped(request: HoldRequest) -> HoldRequest:

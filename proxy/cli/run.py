@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
+from typing import ClassVar
 
 import click
 
@@ -93,6 +94,8 @@ def _earlier_upstreams(price: TokenPrice | None, codex_address: str | None) -> d
 
 
 class _WholeRun(Budget):
+    is_one_task: ClassVar[bool] = True
+
     def policy_key(self, owner: str) -> str:
         return "--max-usd"
 
@@ -119,6 +122,8 @@ class _Notes(Log):
             self.notes[f"stopped{f' thread {record.thread}' * is_thread}: {record.code} ({record.limit})"] = None
         elif record.outcome in ("failed", "refused") and record.status != 426:  # a WebSocket is only tried
             self.notes[f"a call failed: {record.code} (status {record.status})"] = None
+        if "truncated" in record.actions:
+            self.notes[f"a reply was truncated to keep within {record.limit}"] = None
         if record.would_stop:
             self.notes[f"shadow mode, so nothing was enforced; it would have stopped: {record.would_stop}"] = None
         if record.price_guessed:

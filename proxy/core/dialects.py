@@ -21,6 +21,7 @@ class Dialect:
     asks_stream_usage: bool = True
     reports_cost: bool = False
     many_choices: bool = True
+    bills_on: bool = False  # it may finish and bill a stream that we have hung up on
     # What a history written for another provider needs here.
     drops_fields: tuple[str, ...] = ()
     only_fields: frozenset[str] | None = None
@@ -51,22 +52,22 @@ DIALECTS = {
     ),
     "gemini": Dialect(
         "https://generativelanguage.googleapis.com/v1beta/openai", ("generativelanguage.googleapis.com",), _CHAT,
-        "google", honours_both_limits=True, drops_fields=_OPENAI_ONLY, needs_thought_signature=True,
+        "google", honours_both_limits=True, drops_fields=_OPENAI_ONLY, needs_thought_signature=True, bills_on=True,
     ),
     "deepseek": Dialect(
         "https://api.deepseek.com/v1", ("api.deepseek.com",), _CHAT, "deepseek", needs_reasoning_content=True,
     ),
     "openrouter": Dialect(
         "https://openrouter.ai/api/v1", ("openrouter.ai",), _ALL, "openrouter",
-        honours_both_limits=True, least_limit=16, asks_stream_usage=False, reports_cost=True,
+        honours_both_limits=True, least_limit=16, asks_stream_usage=False, reports_cost=True, bills_on=True,
     ),
     "groq": Dialect(
         "https://api.groq.com/openai/v1", ("api.groq.com",), _CHAT, "groq",
-        honours_both_limits=True, many_choices=False, drops_fields=_OPENAI_ONLY,
+        honours_both_limits=True, many_choices=False, drops_fields=_OPENAI_ONLY, bills_on=True,
     ),
     "mistral": Dialect(
         "https://api.mistral.ai/v1", ("api.mistral.ai",), _CHAT, "mistral",
-        asks_stream_usage=False, only_fields=_MISTRAL_FIELDS, short_call_ids=True,
+        asks_stream_usage=False, only_fields=_MISTRAL_FIELDS, short_call_ids=True, bills_on=True,
     ),
     "vllm": Dialect(apis=_ALL, self_hosted=True, honours_both_limits=True),
     "ollama": Dialect(apis=_ALL, self_hosted=True, many_choices=False),

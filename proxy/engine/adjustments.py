@@ -1,5 +1,6 @@
 """What we add to a request for one upstream, and how that changes when it is refused: it must never fail a call."""
 
+import dataclasses
 from copy import copy
 
 from proxy.apis.api import Sending
@@ -37,16 +38,23 @@ class Adjustments:
         elif asked is None:
             limit = min(held_tokens, quirks.most_output or _UNLIMITED, self._lowered.get(deployment, _UNLIMITED))
         ask_usage = dialect.asks_stream_usage and not quirks.refuses_stream_options
+        if quirks.ignores_newer_limit:
+            dialect = dataclasses.replace(dialect, honours_both_limits=False)
         return Sending(deployment.name, dialect, limit, quirks.limit_field or dialect.limit_field, ask_usage, foreign)
 
     def worked(self, deployment: Deployment) -> None:
         if deployment in self._guesses:
             self._health.model(deployment).quirks = self._guesses[deployment]
 
+    def overran(self, quote: Quote) -> None:
+        """The reply was longer than its limit, so the limit goes in the dialect's own field from now on."""
+        if quote.prompt.request.body.fields.get("max_completion_tokens") is not None:
+            self._health.model(quote.deployment).quirks.ignores_newer_limit = True
+
     def try_another(self, quote: Quote, sending: Sending, failure: Failure) -> bool:
         """Whether what we added could be changed in a way that may pass."""
         quirks = copy(self._quirks(quote.deployment))
-        if len(self._done) >= _MOST_ADJUSTMENTS or failure.billing == "hold":
+        if len(self._done) >= _MOST_ADJUSTMENTS or failure.billing in ("hold", "unanswered"):
             return False
         if change := self._change(quote, sending, failure, quirks):
             self._guesses[quote.deployment] = quirks

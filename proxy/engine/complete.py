@@ -1,17 +1,18 @@
 """Getting one reply: attempts, waits and fallbacks under one deadline. Each attempt is held before it is sent."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 
 from msgspec.structs import replace
 
 from proxy.budget.charge import charge_for, worst_case
-from proxy.budget.plan import Plan
+from proxy.budget.plan import Plan, Quote
 from proxy.core.actions import Actions
 from proxy.core.errors import CallError, Refusal, Stopped
 from proxy.engine.adjustments import Adjustments
 from proxy.engine.holding import Holder
+from proxy.engine.interrupts import Watch
 from proxy.engine.outcome import Attempt, Outcome
 from proxy.engine.question import Prompts, Question
 from proxy.engine.queues import Congested, Place, Queues
@@ -65,12 +66,15 @@ class Completion:
         return replace(self._outcome, actions=tuple(self._actions), balances=self._holder.balances)
 
     async def _try_next(self) -> None:
-        candidates = self._candidates()
+        candidates = self.candidates()
         has_fallback, is_fallback = len(candidates) > 1, candidates[0] is not self._question.deployments[0]
         try:
-            plan, hold = await self._holder.take(candidates, self._time_left)
+            taken = await self._holder.take(candidates, self)
         except (Refusal, Stopped) as refusal:
             return self._tries.unaffordable(candidates, refusal)
+        if taken is None:
+            return None
+        plan, hold = taken
         deployment = plan.quote.deployment
         with ExitStack() as open_attempt:
             open_attempt.enter_context(hold)
@@ -80,8 +84,10 @@ class Completion:
             except Congested as congestion:
                 return self._tries.congested(deployment, congestion.refusal)
             open_attempt.callback(place.leave)
+            if not await self._queues.may_send(hold):
+                return None
             self._client.watch.check()
-            order = self._order(plan, hold, has_fallback)
+            order = self.order(plan.quote, hold.output_tokens, has_fallback)
             error = await self._attempt(order, plan, hold, place, is_fallback, open_attempt)
         self._tries.release()
         if isinstance(error, Failure) and self._adjustments.try_another(plan.quote, order.sending, error):
@@ -98,7 +104,10 @@ class Completion:
         services, quote, client, is_step = self._services, plan.quote, self._client, self._question.is_step
         sent_at, priced_at = services.clock.monotonic(), services.holds.ledger.now()
         without_steps = self._run.conversation.id if self._run.is_sub_agent else ""
-        hold.charge(worst_case(quote, hold.output_tokens))  # until we know better
+        unanswered = self._holder.unanswered_tokens
+        hold.charge(
+            worst_case(quote, min(hold.output_tokens, unanswered or hold.output_tokens))
+        )  # until we know better
         received = await services.send(order, client.watch)
         error = received.error
         result = error.kind.value if isinstance(error, Failure) else error.code if error else "ok"
@@ -106,19 +115,30 @@ class Completion:
 
         def charged(received: Received) -> Attempt:
             seconds = services.clock.monotonic() - sent_at
-            charge = charge_for(received.reply, received.billing, quote, hold.output_tokens, priced_at, seconds)
+            reply, our_limit = received.reply, order.sending.limit or 0
+            charge = charge_for(reply, received.billing, quote, hold.output_tokens, priced_at, seconds, unanswered)
+            if charge.usage.output > order.most_tokens or getattr(received.error, "code", "") == "output_limit_ignored":
+                self._adjustments.overran(quote)
             hold.charge(charge, is_step=is_step and not received.error, without_steps=without_steps)
             place.used(received)
             services.health.model(quote.deployment).quirks.learn_tier(charge.usage, quote, priced_at)
             return Attempt(
-                plan, services.model_label(quote.deployment), hold.request, hold.nanousd, result, received.reply,
-                charge, is_step, is_fallback, received.ran_away,
+                plan, services.model_label(quote.deployment), hold.request, hold.nanousd, result, reply,
+                charge, is_step, is_fallback, received.ran_away, our_limit * reply.truncated,
             )  # fmt: skip
 
         async def read_rest(stream: OpenStream, still_open: ExitStack) -> tuple[Attempt, bytes]:
             with still_open:
                 rest = await stream.read_rest()
                 return charged(rest), rest.body
+
+        async def read_on(read: Callable[[Watch], Awaitable[Received]], still_open: ExitStack) -> Attempt:
+            with still_open:
+                await services.holds.amend(hold, is_sent=True, leaves=self._holder.concurrency_account)
+                final = await read(client.watch.successor())
+                if final.billing is None or final.billing == "nothing" or final.reply.pieces > attempt.reply.pieces:
+                    return charged(replace(final, error=received.error))
+                return attempt
 
         if not error:
             self._succeeded(order, plan, received, is_fallback)
@@ -127,6 +147,11 @@ class Completion:
             await client.start_stream(replace(self._so_far(), headers=received.headers), quote.deployment.name)
             received = await stream.relay(client)
         attempt = charged(received)
+        if received.read_on:
+            place.leave()
+            attempt = replace(attempt, final=asyncio.create_task(read_on(received.read_on, open_attempt.pop_all())))
+        if attempt.truncated_at:
+            self._actions.add("truncated", _lowered_by(plan, order))
         if received.error and received.error.code == "output_limit_ignored":
             self._actions.add("cut")
         self._outcome = replace(self._outcome, attempts=(*self._outcome.attempts, attempt))
@@ -139,7 +164,7 @@ class Completion:
         return error
 
     def _succeeded(self, order: Order, plan: Plan, received: Received, is_fallback: bool) -> None:
-        quote, limit = plan.quote, order.sending.limit
+        quote = plan.quote
         self._adjustments.worked(quote.deployment)
         if pause := pause_after_success(received.headers):
             self._gate(quote.deployment).pause(pause)
@@ -149,9 +174,8 @@ class Completion:
             self._actions.add("downgraded", plan.bound_by)
         if order.request is not self._prompts.request:
             self._actions.add("trimmed", "context.fit_window")
-        if limit is not None:
-            by_policy = limit == quote.wanted != order.request.limit
-            self._actions.add("clamped", "conversation.max_output_tokens_per_call" if by_policy else plan.bound_by)
+        if order.sending.limit is not None:
+            self._actions.add("clamped", _lowered_by(plan, order))
 
     async def _recover(self, deployment: Deployment, failure: Failure, has_fallback: bool) -> None:
         may_trim = failure.kind == Kind.OVERFLOW and self._run.rules.context.on_overflow == "trim"
@@ -159,29 +183,29 @@ class Completion:
             self._has_shrunk = True
             self._actions.add("trimmed", "context.on_overflow")
             return self._actions.add("adjusted")
-        wait = self._tries.failed(deployment, failure, self._gate(deployment), self._time_left(), has_fallback)
+        wait = self._tries.failed(deployment, failure, self._gate(deployment), self.time_left(), has_fallback)
         if wait is not None:
             with self._client.watch.during(None):
                 await self._services.clock.sleep(wait)
             self._actions.add("retried")
 
-    def _order(self, plan: Plan, hold: Hold, has_fallback: bool) -> Order:
-        quote, routing, timeouts = plan.quote, self._verdict.state.routing, self._verdict.timeouts
-        upstream, time_left = quote.deployment.upstream, self._time_left()
+    def order(self, quote: Quote, output_tokens: int = 0, has_fallback: bool = False) -> Order:
+        routing, timeouts = self._verdict.state.routing, self._verdict.timeouts
+        upstream, time_left = quote.deployment.upstream, self.time_left()
         is_home = upstream is self._verdict.home
         foreign = not is_home or routing.mixed or routing.upstream not in ("", upstream.name)
         return Order(
             self._run.caller, quote.prompt.request, upstream, is_home,
-            self._adjustments.sending(quote, hold.output_tokens, foreign=foreign), timeouts,
+            self._adjustments.sending(quote, output_tokens, foreign=foreign), timeouts,
             min(time_left, timeouts.attempt or time_left / (2 if has_fallback else 1)),
-            hold.output_tokens * quote.choices, self._question.holds_back,
+            output_tokens * quote.choices, self._question.holds_back,
         )  # fmt: skip
 
-    def _candidates(self) -> Sequence[Deployment]:
+    def candidates(self) -> Sequence[Deployment]:
         return self._tries.candidates()
 
     async def _wait_for_place(self, plan: Plan, hold: Hold, has_fallback: bool) -> Place:
-        return await self._queues.enter(plan, hold, self._gate(plan.quote.deployment), self._time_left(), has_fallback)
+        return await self._queues.enter(plan, hold, self._gate(plan.quote.deployment), self.time_left(), has_fallback)
 
     def _gate(self, deployment: Deployment) -> BackoffGate:
         """Shared by the calls that use the same provider key."""
@@ -189,6 +213,11 @@ class Completion:
         passes_key = upstream.key is None and upstream is self._verdict.home and not caller.is_verified
         return self._services.health.backoff_gate(deployment, caller.identity(False) if passes_key else "")
 
-    def _time_left(self) -> float:
+    def time_left(self) -> float:
         limit = self._verdict.timeouts.reply_start
         return 1e9 if limit is None else limit - (self._services.clock.monotonic() - self._run.started)
+
+
+def _lowered_by(plan: Plan, order: Order) -> str:
+    by_policy = order.sending.limit == plan.quote.wanted != order.request.limit
+    return "conversation.max_output_tokens_per_call" if by_policy else plan.bound_by

@@ -58,6 +58,9 @@ async def handle(services: Services, client: Client) -> None:
         )
         outcome = await _save(services, outcome, remember.count(run, verdict, served))
     await client.finish(outcome)
+    for attempt in outcome.attempts:
+        if attempt.final:
+            client.settled(outcome, attempt, await attempt.final)
 
 
 async def _save(services: Services, outcome: Outcome, save: Save) -> Outcome:

@@ -2,34 +2,50 @@
 
 import itertools
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from proxy.budget.accounts import SUB_AGENTS, Cap, budget_caps, conversation_caps, day_name, thread_account
+from proxy.budget.charge import UNANSWERED_TOKENS
 from proxy.budget.plan import Plan, Quote, plan_call, quote
-from proxy.budget.room import UNSPENT, HoldRequest, Limit
+from proxy.budget.room import PARTS_OF_OWN_CAP, UNSPENT, HoldRequest, Limit
 from proxy.core.actions import Actions
 from proxy.core.errors import Refusal, Stopped, busy
 from proxy.engine.interrupts import Overdue, Watch
 from proxy.engine.outcome import Outcome
 from proxy.engine.question import Prompts, Question
-from proxy.engine.services import Services
+from proxy.engine.services import COUNTING_PATHS, Order, Services
 from proxy.guards.limits import STEP_LIMIT, steps_before
 from proxy.guards.stops import operator_stop
 from proxy.guards.verdict import Run, Verdict
 from proxy.ledger.contract import LedgerUnavailable, total_name
 from proxy.ledger.holds import Hold
+from proxy.ledger.lines import MOST_PASSES, Waiter
 from proxy.policy.models import Deployment
 from proxy.runs.conversation import MAIN
 
 MAX_WAITING = 5000
+_WORTH_COUNTING = 500  # tokens by which the bound may be too high
 LARGEST_HOLD = 10**14  # nanodollars or tokens, so that sums stay exact in either ledger
 _HOLD_IDS = (f"{prefix}{number}" for prefix in [secrets.token_hex(6)] for number in itertools.count())
 
 
+class Asking(Protocol):
+    """What a holder needs to know of the question that it holds for."""
+
+    def candidates(self) -> Sequence[Deployment]: ...
+
+    def time_left(self) -> float: ...
+
+    def order(self, quote: Quote) -> Order: ...
+
+
 class Holder:
+    _recounted: tuple[Deployment, ...] = ()
+
     def __init__(
         self, services: Services, run: Run, verdict: Verdict, question: Question, prompts: Prompts, watch: Watch,
         so_far: Outcome, fails_open: bool, actions: Actions,
@@ -44,38 +60,97 @@ class Holder:
         self._watch, self._fails_open, self._actions = watch, fails_open, actions
         self.balances, self._is_unrecorded = so_far.balances, so_far.has("unrecorded")
 
-    async def take(self, candidates: Sequence[Deployment], time_left: Callable[[], float]) -> tuple[Plan, Hold]:
-        """Waits while other calls' holds are in the way."""
-        holds, watch = self._services.holds, self._watch
-        with holds.waiter() as waiter:
+    async def take(self, candidates: Sequence[Deployment], attempt: Asking) -> tuple[Plan, Hold] | None:
+        """Waits while other calls' holds are in the way. None: other deployments are the candidates by now."""
+        holds = self._services.holds
+        with Waiter(holds.lines) as waiter:
             while True:
-                watch.check()
-                plan, request = self._plan(candidates, holds.ledger.now())
+                self._watch.check()
+                plan, request = await self._planned(candidates, attempt)
                 if self._is_unrecorded:
                     return plan, holds.take_unrecorded(request)
-                try:
-                    hold, grant = await holds.take(request)
-                except LedgerUnavailable:
-                    if not self._fails_open:
-                        raise
-                    self._is_unrecorded = True
-                    self._actions.add("unrecorded", "on_ledger_failure")
-                    continue
-                self.balances = {**self.balances, **grant.balances}
-                if hold:
-                    return plan, hold
-                if grant.halted:
-                    raise operator_stop(paused=False)
-                if not grant.balances[grant.blocked_by].holds:
-                    continue  # more was spent since we planned
-                self._actions.add("waited")
-                try:
-                    with watch.during(time_left() if holds.waiting < MAX_WAITING else 0):
-                        await waiter.wait(grant.blocked_by)
-                except Overdue:
-                    key = next((cap.key for cap in self._run.caps if cap.limit.account == grant.blocked_by), "")
-                    key = key or f"agents.{self._run.conversation.agent}.max_concurrent"
-                    raise busy("other calls in flight leave no room for this one", key) from None
+                ahead = waiter.ahead(request) if holds.waiting else {}
+                if not (account := next((name for name, first in ahead.items() if first.passes >= MOST_PASSES), "")):
+                    hold, account = await self._try(replace(request, has_waiters=True) if ahead else request)
+                    if hold:
+                        for first in ahead.values():
+                            first.passes += 1
+                        return replace(plan, bound_by=plan.bound_by or self._key_of(account)), hold
+                    if not account or await self._recount(plan.quote.deployment, attempt):
+                        continue
+                await self._wait(waiter, account, request, attempt.time_left())
+                if attempt.candidates() != candidates:
+                    return None
+
+    async def _try(self, request: HoldRequest) -> tuple[Hold | None, str]:
+        """Also the account that lowered the hold, or has no room for now. With neither, plan again."""
+        try:
+            hold, grant = await self._services.holds.take(request)
+        except LedgerUnavailable:
+            if not self._fails_open:
+                raise
+            self._is_unrecorded = True
+            self._actions.add("unrecorded", "on_ledger_failure")
+            return None, ""
+        self.balances = {**self.balances, **grant.balances}
+        if grant.halted:
+            raise operator_stop(paused=False)
+        return hold, grant.blocked_by if hold or grant.balances[grant.blocked_by].holds else ""
+
+    async def _wait(self, waiter: Waiter, account: str, request: HoldRequest, seconds: float) -> None:
+        self._actions.add("waited")
+        try:
+            with self._watch.during(seconds if self._services.holds.waiting < MAX_WAITING else 0):
+                await waiter.wait(account, request, self.balances)
+        except Overdue:
+            key = self._key_of(account) or f"agents.{self._run.conversation.agent}.max_concurrent"
+            raise busy("other calls in flight leave no room for this one", key) from None
+
+    def _key_of(self, account: str) -> str:
+        return next((cap.key for cap in self._run.caps if cap.limit.account == account), "") if account else ""
+
+    async def _planned(self, candidates: Sequence[Deployment], attempt: Asking) -> tuple[Plan, HoldRequest]:
+        """A bound of one token a byte must not lower, downgrade or refuse a call that would fit."""
+        ledger = self._services.holds.ledger
+        try:
+            planned = self._plan(candidates, ledger.now())
+            if not (planned[0].bound_by and await self._recount(candidates[0], attempt)):
+                return planned
+        except (Refusal, Stopped) as refusal:
+            if refusal.code == "step_limit" or not await self._recount(candidates[0], attempt):
+                raise
+        return self._plan(candidates, ledger.now())
+
+    async def _recount(self, deployment: Deployment, attempt: Asking) -> bool:
+        """Asks the provider once, and only if the answer could matter."""
+        prompt, quirks = self._prompts.of(deployment), self._services.health.model(deployment).quirks
+        request, count_input = prompt.request, self._services.count_input
+        if (
+            not count_input
+            or request.api.path not in COUNTING_PATHS
+            or request.references
+            or request.stored_prompt
+            or quirks.cannot_count
+            or deployment in self._recounted
+            or prompt.bound - prompt.likely_tokens < _WORTH_COUNTING
+        ):
+            return False
+        self._recounted += (deployment,)
+        tokens = await count_input(attempt.order(self._quote(deployment, self._run.now, None)), self._watch)
+        quirks.cannot_count = tokens == 0
+        if tokens:
+            self._prompts.recount(deployment, tokens)
+        return bool(tokens)
+
+    @property
+    def unanswered_tokens(self) -> int | None:
+        if self._run.rules.unanswered_calls == "worst_case":
+            return None
+        return max(UNANSWERED_TOKENS, self._run.prompt.longest_reply)
+
+    @property
+    def concurrency_account(self) -> str:
+        return f"open/{self._run.conversation.agent}"
 
     def _plan(self, deployments: Sequence[Deployment], now: float) -> tuple[Plan, HoldRequest]:
         run, state, balances, caps = self._run, self._verdict.state, self.balances, self._caps(now)
@@ -88,9 +163,15 @@ class Holder:
                 replace(each, max_steps=most_steps) if each.account == run.steps_account else each for each in limits
             ]
         if agent and agent.max_concurrent:
-            limits.append(Limit(f"open/{run.conversation.agent}", now + 86400, max_holds=agent.max_concurrent))
+            limits.append(Limit(self.concurrency_account, now + 86400, max_holds=agent.max_concurrent))
         quote_for = partial(self._quote, now=now, per_call=rules.max_output_tokens_per_call)
         plan = plan_call(deployments, quote_for, caps, balances, rules, state.routing.downgraded_for)
+        if truncated_at := run.prompt.truncated_at:
+            plan = replace(plan, least=max(plan.least, min(plan.most, 2 * truncated_at)))
+        if plan.quote.wanted is not None and plan.least < plan.most:
+            # Only the task's own cap may lower a stated limit. The others must then have room for what that leaves.
+            own = [each for each in limits if each.parts == PARTS_OF_OWN_CAP]
+            limits = own + [replace(each, parts=0) for each in limits if each.parts != PARTS_OF_OWN_CAP]
         return plan, self._hold_request(plan, limits, now)
 
     def _limits(self, caps: Sequence[Cap]) -> list[Limit]:
@@ -123,5 +204,5 @@ class Holder:
         total = day_name(now), total_name(conversation.agent, self._services.model_label(quote.deployment), "nanousd")
         return HoldRequest(
             next(_HOLD_IDS), conversation.id, limits, quote.input_nanousd, quote.prompt.bound, quote.nanousd_per_token,
-            quote.choices, plan.least, plan.most, total,
+            quote.choices, plan.least, plan.most, total, self.unanswered_tokens,
         )  # fmt: skip

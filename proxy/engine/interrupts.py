@@ -28,6 +28,8 @@ class Watch:
         self._since = self._deadline = 0.0
         self._outlives_client = False
         self._fired: Exception | None = None
+        self._successors: list[Watch] = []
+        self._last_reason: CallError | None = None
 
     def during(self, seconds: float | None, *, outlives_client: bool = False) -> Self:
         self._seconds, self._outlives_client = seconds, outlives_client
@@ -46,6 +48,17 @@ class Watch:
             self.reason = reason
         if not (type(reason) is ClientLeft and self._outlives_client):
             self._fire(reason)
+
+    def successor(self) -> "Watch":
+        """For reading on after the call has given an attempt up. Only `end` interrupts it."""
+        self._successors.append(watch := Watch())
+        watch.reason = self._last_reason
+        return watch
+
+    def end(self, reason: CallError) -> None:
+        self._last_reason = reason
+        for watch in (self, *self._successors):
+            watch.interrupt(reason)
 
     def extend(self) -> None:
         """Starts the time again. The timer finds out when it goes off, which keeps this cheap."""

@@ -76,7 +76,7 @@ def open_calls_of(
     ]
     if not (arguments or tools):
         return None
-    user = digest(names.user) if names.user else ""
+    user = digest(names.user) if names.user else run.shared.user
     calls = OpenCalls(
         run.conversation.id, run.thread.id, run.steps, user, now, recogniser.task, recogniser.instructions, tools,
         arguments, None if reply.calls else code_block(reply.text),

@@ -33,6 +33,8 @@ class Attempt(Struct, frozen=True):
     is_step: bool
     is_fallback: bool
     ran_away: bool  # its reply repeated one passage without end
+    truncated_at: int = 0  # the limit of ours that cut its reply short
+    final: "asyncio.Task[Attempt] | None" = None  # itself again, once we have read on after giving it up
 
     @property
     def deployment(self) -> Deployment:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy.apis.request import Request
-from proxy.budget.estimate import Prompt, measure
+from proxy.budget.estimate import TEMPLATE_TOKENS, Prompt, measure
 from proxy.budget.plan import LEAST_USEFUL_TOKENS
 from proxy.core.errors import Refusal
 from proxy.guards import context
@@ -37,6 +38,12 @@ class Prompts:
             trimmed = context.trim(self.request, room) if room else None
             self._prompts[deployment] = measure(trimmed.request if trimmed else self.request, deployment, self._known)
         return self._prompts[deployment]
+
+    def recount(self, deployment: Deployment, tokens: int) -> None:
+        """Providers call their count an estimate, so a little is added."""
+        prompt = self.of(deployment)
+        bound = min(prompt.bound, tokens + tokens // 100 + TEMPLATE_TOKENS)
+        self._prompts[deployment] = replace(prompt, bound=bound, likely_tokens=tokens)
 
     def shrink(self, deployment: Deployment, failure: Failure) -> bool:
         stated_window = min((number for number in numbers_in(failure) if number >= 1000), default=None)

@@ -30,6 +30,7 @@ class Place:
     def leave(self) -> None:
         if self._gate:
             self._gate.leave(self._tokens - self._used)
+            self._gate = None
 
 
 class Queues:
@@ -37,6 +38,7 @@ class Queues:
 
     def __init__(self, services: Services, run: Run, watch: Watch, actions: Actions) -> None:
         self._services, self._run, self._watch, self._actions = services, run, watch, actions
+        self._unsent: Hold | None = None  # the ledger knows that it only waits, and would cost nothing if we died
         self._waited: dict[str, float] = {}  # on 429s, by deployment
 
     async def enter(self, plan: Plan, hold: Hold, gate: BackoffGate, time_left: float, has_fallback: bool) -> Place:
@@ -51,18 +53,26 @@ class Queues:
             if (pause := gate.paused_until - start) > patience:
                 raise Congested(busy("the upstream has asked for a long pause", "retries.max_wait", pause))
             try:
-                await self._wait(gate, 0, patience, "retries.max_wait")
+                await self._wait(gate, hold, 0, patience, "retries.max_wait")
             finally:
                 self._waited[key] = self._waited.get(key, 0) + clock.monotonic() - start
         upstream = quote.deployment.upstream
         rate = self._services.health.rate_gate(upstream)
         tokens = quote.prompt.likely_tokens + min(hold.output_tokens, quote.wanted or _LIKELY_OUTPUT)
         if rate and not rate.try_enter(tokens):
-            await self._wait(rate, tokens, time_left - (clock.monotonic() - start), f"upstreams.{upstream.name}.rate")
+            seconds = time_left - (clock.monotonic() - start)
+            await self._wait(rate, hold, tokens, seconds, f"upstreams.{upstream.name}.rate")
         return Place(rate, tokens)
 
-    async def _wait(self, gate: Gate, tokens: int, seconds: float, key: str) -> None:
+    async def may_send(self, hold: Hold) -> bool:
+        """False if the hold was lost while it waited."""
+        return hold is not self._unsent or await self._services.holds.amend(hold, is_sent=True)
+
+    async def _wait(self, gate: Gate, hold: Hold, tokens: int, seconds: float, key: str) -> None:
         self._actions.add("queued")
+        if hold is not self._unsent:
+            self._unsent = hold
+            await self._services.holds.amend(hold, is_sent=False)
         try:
             with self._watch.during(seconds):
                 await gate.enter(self._run.conversation.id, tokens)

@@ -13,6 +13,7 @@ from proxy.guards import follow, limits, loops, routing, stops, tools
 from proxy.guards.verdict import Run, Verdict
 from proxy.ledger.contract import Save
 from proxy.runs.conversation import ACTIVE_SECONDS, Mark
+from proxy.runs.recognise import digest
 from proxy.runs.state import PromptState, SharedState, State, is_format_1, pack
 from proxy.runs.steps import Action, read_action
 
@@ -22,6 +23,8 @@ def call(
 ) -> Save:
     conversation, reply, served, error = run.conversation, outcome.reply, outcome.served, outcome.error
     shared, state, prompt = verdict.shared, verdict.state, run.prompt
+    if not shared.user and (user := run.recogniser.names.user):
+        shared = replace(shared, user=digest(user))
     has_history = isinstance(run.request.api, ConversationApi)
     is_followed = has_history and not run.is_restart
     action = read_action(reply.text, reply.calls) if reply and has_history else None
@@ -113,7 +116,9 @@ def _accounts(run: Run) -> list[str]:
 
 def _counted(run: Run, verdict: Verdict, served: Attempt) -> PromptState:
     will_recur = served.is_step and not verdict.notes
-    return estimate.after_reply(run.prompt, served.plan.quote.prompt, served.reply, will_recur=will_recur)
+    known = estimate.after_reply(run.prompt, served.plan.quote.prompt, served.reply, will_recur=will_recur)
+    longest = max(known.longest_reply, served.reply.usage.output if served.reply.usage else 0)
+    return replace(known, longest_reply=longest, truncated_at=served.truncated_at)
 
 
 def _may_be_lost(run: Run, outcome: Outcome) -> bool:

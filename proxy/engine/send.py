@@ -1,63 +1,129 @@
 """One request to one upstream, over HTTP."""
 
+import asyncio
 from collections.abc import Awaitable
+from functools import partial
 
 import aiohttp
 
 from proxy.budget.charge import Billing
 from proxy.core.clock import Clock
 from proxy.core.errors import CallError
-from proxy.core.json import parse_reply
+from proxy.core.json import as_count, as_dict, encode, parse_reply
 from proxy.engine.interrupts import Overdue, Watch
-from proxy.engine.services import Order, Received
+from proxy.engine.services import COUNTING_PATHS, Order, Received
 from proxy.engine.stream import Stream
 from proxy.policy.models import Upstream
 from proxy.upstream import client, failures
 from proxy.upstream.failures import Failure, Kind
 
+_COUNT_SECONDS = 3
+_ALSO_COUNTED = ("messages", "input", "tool_choice", "thinking", "reasoning", "mcp_servers")
+
 
 async def send(session: aiohttp.ClientSession, clock: Clock, order: Order, watch: Watch) -> Received:
     """A stream that the client may see at once is given back open, at its first content."""
-    request, upstream, response, stream = order.request, order.upstream, None, None
-    unknown: Billing = "estimate" if request.stream else "hold"
+    exchange, is_plain = _Exchange(session, clock, order, watch), not order.request.stream
     try:
         # A plain call goes on costing money after its client has left, so we stay to learn how much.
-        with watch.during(order.seconds, outlives_client=not request.stream):
-            response = await _post(session, order)
-            if response.status >= 300:
-                unknown = "nothing"
-                raise await _refusal(response, upstream, clock.now())
-            kind = response.headers.get("Content-Type", "")
-            if "event-stream" not in kind and (not request.stream or "json" in kind or "html" in kind):
-                return await _read_plain(order, response, unknown, clock.now())
-            stream = Stream(order, response, watch, clock)
-            await stream.start()
-        if order.holds_back:
-            return await stream.read_whole()
-        headers, response = response.headers, None  # the stream keeps it open
-        return Received(headers=headers, stream=stream)
+        with watch.during(order.seconds, outlives_client=is_plain):
+            received = await exchange.start(outlives_call=is_plain or order.upstream.dialect.bills_on)
+        if exchange.stream and received.stream and order.holds_back:
+            received = await exchange.stream.read_whole()
+            exchange.stream.close()
+        return received
     except Overdue:
-        error: CallError = client.overdue(upstream, unknown)
-    except client.CONNECTION_ERRORS as cause:
-        # A provider that hangs up has stopped. Without a limit from the caller, the hold may be a whole budget.
-        is_open_ended = unknown == "hold" and request.limit is None and not isinstance(cause, TimeoutError)
-        error = client.connection_failure(cause, upstream, "estimate" if is_open_ended else unknown)
-    except CallError as cause:
-        error = cause
+        return exchange.given_up(client.overdue(order.upstream, exchange.unknown))
+    except CallError as error:
+        return exchange.given_up(error)
+
+
+class _Exchange:
+    def __init__(self, session: aiohttp.ClientSession, clock: Clock, order: Order, watch: Watch) -> None:
+        self._session, self._clock, self._order, self._watch = session, clock, order, watch
+        self.unknown: Billing = "estimate" if order.request.stream else "unanswered"
+        self.stream: Stream | None = None
+        self._task: asyncio.Task[Received] | None = None
+
+    def start(self, *, outlives_call: bool) -> Awaitable[Received]:
+        if not outlives_call:
+            return self._open()
+        self._task = asyncio.create_task(self._open())
+        return asyncio.shield(self._task)
+
+    def given_up(self, error: CallError) -> Received:
+        if self._task and not (self.stream and self._task.done()):
+            return Received(error=error, billing=self.unknown, read_on=partial(self._read_on, self._task))
+        received = self.stream.given_up(error) if self.stream else Received(error=error, billing=self.unknown)
+        if self.stream and not received.read_on:
+            self.stream.close()
+        return received
+
+    async def _read_on(self, task: asyncio.Task[Received], watch: Watch) -> Received:
+        try:
+            with watch.during(self._order.read_on_seconds):
+                received = await task
+        except (Overdue, CallError) as error:
+            task.cancel()
+            return Received(error=error if isinstance(error, CallError) else None, billing=self.unknown)
+        return await self.stream.read_on(watch) if self.stream and received.stream else received
+
+    async def _open(self) -> Received:
+        order, clock, response = self._order, self._clock, None
+        try:
+            response = await _post(self._session, order, order.request.api.path, _body(order))
+            if response.status >= 300:
+                self.unknown = "nothing"
+                raise await _refusal(response, order.upstream, clock.now())
+            kind = response.headers.get("Content-Type", "")
+            if "event-stream" not in kind and (not order.request.stream or "json" in kind or "html" in kind):
+                return await _read_plain(order, response, self.unknown, clock.now())
+            self.stream = Stream(order, response, self._watch, clock)
+            await self.stream.start()
+            headers, response = response.headers, None  # the stream keeps it open
+            return Received(headers=headers, stream=self.stream)
+        except client.CONNECTION_ERRORS as cause:
+            error: CallError = client.connection_failure(cause, order.upstream, self.unknown)
+        except CallError as cause:
+            error = cause
+        finally:
+            if response is not None:
+                client.finish(response)
+        if self.stream:
+            return self.stream.received(error)
+        return Received(error=error, billing=getattr(error, "billing", self.unknown))
+
+
+async def count_input(session: aiohttp.ClientSession, order: Order, watch: Watch) -> int | None:
+    """By the provider's free counting route."""
+    api, parts, response = order.request.api, order.request.body.parts, None
+    fields = {name: parts[name] for name in (*api.prompt_fields, *_ALSO_COUNTED) if name in parts}
+    try:
+        with watch.during(_COUNT_SECONDS):
+            body = encode(fields | {"model": order.sending.model})
+            response = await _post(session, order, COUNTING_PATHS[api.path], body)
+            raw = await client.read_body(response, failures.MAX_ERROR_BYTES)
+    except (Overdue, *client.CONNECTION_ERRORS):
+        return None
     finally:
         if response is not None:
             client.finish(response)
-    return stream.received(error) if stream else Received(error=error, billing=getattr(error, "billing", unknown))
+    if response.status in (200, 404, 405, 501):
+        return as_count(as_dict(parse_reply(raw or b"")).get("input_tokens"))
+    return None
 
 
-def _post(session: aiohttp.ClientSession, order: Order) -> Awaitable[aiohttp.ClientResponse]:
+def _body(order: Order) -> bytes:
+    return order.request.api.wire_bytes(order.request, order.sending)
+
+
+def _post(session: aiohttp.ClientSession, order: Order, path: str, body: bytes) -> Awaitable[aiohttp.ClientResponse]:
     caller, api, upstream = order.caller, order.request.api, order.upstream
     headers = client.request_headers(
         caller.headers.items(), upstream, own_upstream=order.is_home, callers_key=caller.upstream_key, api=api.name
     )
     headers["Content-Type"] = "application/json"
-    url = upstream.url(api.path, caller.query if order.is_home else "", order.sending.model)
-    body = api.wire_bytes(order.request, order.sending)
+    url = upstream.url(path, caller.query if order.is_home else "", order.sending.model)
     return client.send(session, "POST", upstream, url, headers, body, order.timeouts.connect)
 
 

@@ -15,12 +15,15 @@ from proxy.core.clock import Clock
 from proxy.core.errors import CallError
 from proxy.core.lru import BoundedMap
 from proxy.engine.interrupts import Watch
-from proxy.engine.outcome import Outcome
+from proxy.engine.outcome import Attempt, Outcome
 from proxy.ledger.holds import Holds
 from proxy.policy.caller import Caller
 from proxy.policy.models import Deployment, Upstream
 from proxy.policy.schema import Timeouts
 from proxy.upstream.health import Health
+
+COUNTING_PATHS = {"/messages": "/messages/count_tokens", "/responses": "/responses/input_tokens"}
+_READ_ON_SECONDS = 300  # where `timeouts.idle` is off
 
 
 class Client(ABC):
@@ -49,6 +52,10 @@ class Client(ABC):
     async def finish(self, outcome: Outcome) -> None:
         """Sends the reply or the error, or what is left of it, and reports the call."""
 
+    def settled(self, outcome: Outcome, estimated: Attempt, final: Attempt) -> None:
+        """Reports what an attempt that the call had given up turned out to cost."""
+        raise NotImplementedError
+
 
 class Order(Struct, frozen=True):
     """One attempt, ready to send."""
@@ -63,6 +70,10 @@ class Order(Struct, frozen=True):
     most_tokens: int  # of output, as held
     holds_back: bool  # a stream is read whole before the client sees any of it
     cuts: bool = True  # a stream that passes `most_tokens` or runs away is ended
+
+    @property
+    def read_on_seconds(self) -> float:
+        return self.timeouts.idle or _READ_ON_SECONDS
 
 
 class OpenStream(Protocol):
@@ -84,6 +95,8 @@ class Received(Struct, frozen=True):
     billing: Billing | None = None  # None: its usage is the truth, if it has any
     stream: OpenStream | None = None
     ran_away: bool = False
+    # The provider is still at work, and will bill for it. This reads on, for the usage.
+    read_on: Callable[[Watch], Awaitable["Received"]] | None = None
 
 
 @dataclass(frozen=True)
@@ -95,3 +108,5 @@ class Services:
     model_label: Callable[[Deployment], str]
     summaries: BoundedMap[str, str]  # of dropped steps, so that each is paid for once
     returning_tools: BoundedMap[str, float]  # marks that we left for such tools, and when
+    # Asks the provider for a request's input tokens. 0: it has no such route. None: it did not say this time.
+    count_input: Callable[[Order, Watch], Awaitable[int | None]] | None = None

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from proxy.apis.api import ConversationApi
 from proxy.apis.single_shot import EMBEDDINGS
-from proxy.budget.plan import Plan
+from proxy.budget.plan import Plan, Quote
 from proxy.budget.room import HoldRequest, uncapped
 from proxy.core.actions import GuardAction
 from proxy.core.errors import CallError, Refusal, Stopped
@@ -76,14 +76,14 @@ class _Unenforced(Completion):
         outcome = await super().run()
         return refuse(outcome, self._holder.would_refuse) if self._holder.would_refuse else outcome
 
-    def _candidates(self) -> Sequence[Deployment]:
+    def candidates(self) -> Sequence[Deployment]:
         return self._tries.left
 
     async def _wait_for_place(self, plan: Plan, hold: Hold, has_fallback: bool) -> Place:
         return Place()
 
-    def _order(self, plan: Plan, hold: Hold, has_fallback: bool) -> Order:
-        order = super()._order(plan, hold, has_fallback)
+    def order(self, quote: Quote, output_tokens: int = 0, has_fallback: bool = False) -> Order:
+        order = super().order(quote, output_tokens, has_fallback)
         return replace(order, sending=replace(order.sending, foreign=False, verbatim=True), seconds=None, cuts=False)
 
     async def _recover(self, deployment: Deployment, failure: Failure, has_fallback: bool) -> None:

@@ -1,5 +1,7 @@
 """An upstream's event stream, from its first content to its end."""
 
+from contextlib import closing, suppress
+
 import aiohttp
 from msgspec.structs import replace
 
@@ -50,14 +52,27 @@ class Stream:
                         await to.write(self._take())
                     await self._read()
         except Overdue:
-            return self.received(client.overdue(self._order.upstream, "estimate"))
+            return self.given_up(client.overdue(self._order.upstream, "estimate"))
         except CallError as error:
-            return self.received(error)
+            return self.given_up(error)
         is_over = await self._read_tail(TAIL_GRACE_SECONDS)
         return self.received() if is_over else replace(self.received(), stream=self)
 
     async def read_rest(self) -> Received:
         await self._read_tail(TAIL_SECONDS)
+        return self.received()
+
+    def given_up(self, error: CallError) -> Received:
+        is_at_work = not isinstance(error, Failure) or error.kind == Kind.TIMEOUT
+        reads_on = is_at_work and self._order.upstream.dialect.bills_on and not self._reader.usage_is_final
+        return replace(self.received(error), read_on=self.read_on if reads_on else None)
+
+    async def read_on(self, watch: Watch) -> Received:
+        self._watch, self._runaway = Watch(), None  # so that more content doesn't extend the time
+        with closing(self), suppress(Overdue, CallError), watch.during(self._order.read_on_seconds):
+            while not self._is_over:
+                await self._read()
+                self._take()
         return self.received()
 
     def received(self, error: CallError | None = None) -> Received:

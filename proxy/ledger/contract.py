@@ -11,6 +11,7 @@ from proxy.core.errors import Refusal
 from proxy.runs.conversation import MAIN, Conversation, Mark, Probe, Thread
 
 LEASE_SECONDS = 30  # a proxy that has not renewed for this long is dead, and its holds are charged
+LOST_KEPT_SECONDS = 86400
 OPEN_CALLS_READ = 200
 THREADS_READ = 2000
 
@@ -70,7 +71,7 @@ class Found(Struct, frozen=True):
 
 
 class Grant(Struct, frozen=True):
-    """Either the output tokens that are now held, or the account that had no room."""
+    """The output tokens that are now held, if any, and the account that had no room for more."""
 
     output_tokens: int | None
     balances: dict[str, Balance]
@@ -84,6 +85,14 @@ class Settlement(Struct, frozen=True):
     tokens: int = 0
     steps: int = 0
     without_steps: str = ""  # an account in which they don't count
+
+
+class Amendment(Struct, frozen=True):
+    """To a hold that stays open."""
+
+    hold: str
+    lost: tuple[int, int]  # the nanodollars and tokens to charge if its proxy dies
+    leaves: str = ""  # an account in which it no longer counts
 
 
 class Save(Struct, frozen=True):
@@ -131,7 +140,13 @@ class Ledger(Protocol):
         """Holds against every account or none. A hold is never taken twice under one id."""
 
     def settle(self, settlement: Settlement) -> asyncio.Future[Any]:
-        """Ends a hold, once. It is queued when called, so a save that follows at once shares its trip to the store."""
+        """Ends a hold, once. It is queued when called, so a save that follows at once shares its trip to the store.
+
+        For `LOST_KEPT_SECONDS` after a hold was charged as a dead proxy's, this corrects that charge.
+        """
+
+    async def amend(self, amendment: Amendment) -> bool:
+        """False if the hold is gone."""
 
     async def save(self, save: Save) -> dict[str, Balance]: ...
 

@@ -1,20 +1,23 @@
-"""This proxy's dealings with its ledger: what it holds, what it still owes it, and who waits for room."""
+"""This proxy's dealings with its ledger: what it holds, and what it still owes it."""
 
 import asyncio
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Self
 
 from proxy.budget.charge import Charge
 from proxy.budget.room import Balance, HoldRequest, uncapped
-from proxy.ledger.contract import Found, Grant, Ledger, LedgerUnavailable, Lookup, Missed, Save, Settlement
+from proxy.ledger.contract import Amendment, Found, Grant, Ledger, LedgerUnavailable, Lookup, Missed, Save, Settlement
+from proxy.ledger.lines import Lines
 
 MAX_OWED = 400_000
 
 
 class Hold:
     """Money reserved for one attempt. Leaving its `with` block settles it, once, at the last charge given."""
+
+    is_recorded = True
 
     def __init__(self, request: HoldRequest, output_tokens: int, settle: Callable[["Hold", Settlement], None]) -> None:
         self.request, self.output_tokens, self.nanousd = request, output_tokens, request.nanousd(output_tokens)
@@ -36,13 +39,16 @@ class Holds:
         self.ledger = ledger
         self.held_nanousd = 0
         self.is_reachable = True
-        self.waiting = 0
+        self.lines = Lines()
         self._owed: deque[Callable[[], Awaitable[object]]] = deque()  # writes that wait for the ledger to return
-        self._lines: dict[str, OrderedDict[asyncio.Event, None]] = {}
 
     @property
     def owed(self) -> int:
         return len(self._owed)
+
+    @property
+    def waiting(self) -> int:
+        return self.lines.waiting
 
     async def find(self, lookup: Lookup, *, fails_open: bool) -> Found | Missed | None:
         """None when the ledger is away and the call may go on without it."""
@@ -69,7 +75,9 @@ class Holds:
             self.held_nanousd -= hold.nanousd
             self._owe(partial(self.ledger.hold, uncapped(request)), partial(self.ledger.settle, settlement))
 
-        return self._open(request, request.most, owe)
+        hold = self._open(request, request.most, owe)
+        hold.is_recorded = False
+        return hold
 
     def _open(self, request: HoldRequest, output_tokens: int, settle: Callable[[Hold, Settlement], None]) -> Hold:
         hold = Hold(request, output_tokens, settle)
@@ -82,8 +90,8 @@ class Holds:
             if result.exception():  # never dropped, or the money would stay held
                 self.is_reachable = False
                 self._owed.append(partial(self.ledger.settle, settlement))
-            for limit in hold.request.limits if self._lines else ():
-                self._wake(limit.account)
+            if self.lines.waiting:
+                self.lines.wake(limit.account for limit in hold.request.limits)
 
         self.ledger.settle(settlement).add_done_callback(settled)
 
@@ -112,49 +120,19 @@ class Holds:
         self.is_reachable = True
         return charged
 
-    def waiter(self) -> "Waiter":
-        return Waiter(self)
-
-    def join(self, account: str, event: asyncio.Event) -> None:
-        self._lines.setdefault(account, OrderedDict())[event] = None
-        self.waiting += 1
-
-    def leave(self, account: str, event: asyncio.Event) -> None:
-        self.waiting -= 1
-        del self._lines[account][event]
-        if not self._lines[account]:
-            del self._lines[account]
-        self._wake(account)
-
-    def _wake(self, account: str) -> None:
-        if line := self._lines.get(account):
-            next(iter(line)).set()
-
     def wake_all(self) -> None:
         """For room that another proxy freed, or a reload made."""
-        for account in self._lines:
-            self._wake(account)
+        self.lines.wake(self.lines.by_account)
 
-
-class Waiter:
-    """A call's place in line for room in an account. It keeps the place until its `with` block ends."""
-
-    def __init__(self, holds: Holds) -> None:
-        self._holds = holds
-        self._place: tuple[str, asyncio.Event] | None = None
-
-    async def wait(self, account: str) -> None:
-        """Until the call is first in line and room may have come free."""
-        if not self._place or self._place[0] != account:
-            self.__exit__()
-            self._place = account, asyncio.Event()
-            self._holds.join(*self._place)
-        await self._place[1].wait()
-        self._place[1].clear()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._place:
-            self._holds.leave(*self._place)
+    async def amend(self, hold: Hold, *, is_sent: bool, leaves: str = "") -> bool:
+        """False if the hold is gone, as when this proxy was frozen and taken for dead."""
+        if not hold.is_recorded:
+            return True
+        lost = hold.request.lost(hold.output_tokens) if is_sent else (0, 0)
+        try:
+            is_held = await self.ledger.amend(Amendment(hold.request.id, lost, leaves))
+        except LedgerUnavailable:
+            self.is_reachable = False
+            return False
+        self.lines.wake([leaves])
+        return is_held

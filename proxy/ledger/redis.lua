@@ -3,7 +3,7 @@
 -- Every record carries its expiry, so that both stores agree on what exists; the key's own expiry frees the memory.
 
 local NEVER, P = 1e11, 'loopfuse:'
-local LEASE, SHARE_BESIDE_OTHERS, MARKS_READ, OPEN_CALLS_READ, THREADS_READ = 30, 50, 8, 200, 2000
+local LEASE, LOST_KEPT, PARTS_ALONE, MARKS_READ, OPEN_CALLS_READ, THREADS_READ = 30, 86400, 2, 8, 200, 2000
 local call, args = redis.call, cjson.decode(ARGV[2])
 local now = tonumber(ARGV[3])
 if not now then
@@ -62,8 +62,9 @@ local function output_room(r, limit, b)
       if free < fixed then return -1 end
       if each > 0 then
         room = math.min(room, math.floor((free - fixed) / each))
-        if b[6] > 0 then
-          room = math.min(room, math.max(r.least, math.floor((math.floor(free / SHARE_BESIDE_OTHERS) - fixed) / each)))
+        if limit.parts > 0 then
+          local parts = (b[6] > 0 or r.has_waiters) and limit.parts or PARTS_ALONE
+          room = math.min(room, math.max(r.least, math.floor((math.floor(free / parts) - fixed) / each)))
         end
       end
     end
@@ -207,24 +208,36 @@ local function renew(owner)
   expire(OWNERS, now + KEPT)
 end
 
-local function release(owner, id, nanousd, tokens, steps, without_steps)
-  local packed = call('HGET', P .. 'h:' .. owner, id)
-  if not packed then return 0 end
-  call('HDEL', P .. 'h:' .. owner, id)
-  local accounts, held_nanousd, held_tokens, period, total = unpack(cmsgpack.unpack(packed))
-  nanousd, tokens = nanousd or held_nanousd, tokens or held_tokens
-  for _, account in ipairs(accounts) do
-    local b = balance(account)
-    if b[6] > 0 then
-      b = {b[1] + nanousd, b[2] + tokens, b[3] + (account == without_steps and 0 or steps),
-        b[4] - held_nanousd, b[5] - held_tokens, b[6] - 1, b[7]}
-      save_balance(account, b)
-      local prefix = string.match(account, '^b/.*/')
-      if prefix then add_to_index(P .. 'in:' .. prefix, int(b[1]), account, b[7]) end
-    end
+local function add(account, changes)
+  local b = balance(account)
+  if b[7] == 0 then return end
+  for i, change in ipairs(changes) do b[i] = math.max(0, b[i] + change) end
+  save_balance(account, b)
+  local prefix = string.match(account, '^b/.*/')
+  if prefix then add_to_index(P .. 'in:' .. prefix, int(b[1]), account, b[7]) end
+end
+
+-- A hold: accounts, nanousd, tokens, period, total, output tokens, and the nanousd and tokens to charge if it is lost.
+
+local function charge(h, nanousd, tokens, steps, without_steps, holds)
+  for _, account in ipairs(h[1]) do
+    add(account, {nanousd, tokens, account == without_steps and 0 or steps, holds * h[2], holds * h[3], holds})
   end
-  if nanousd > 0 then call('HINCRBY', P .. 'sum:' .. period, total, int(nanousd)) end
-  return nanousd
+  if nanousd ~= 0 then call('HINCRBY', P .. 'sum:' .. h[4], h[5], int(nanousd)) end
+end
+
+local function held(owner, id)
+  local packed = call('HGET', P .. 'h:' .. owner, id)
+  return packed and cmsgpack.unpack(packed)
+end
+
+local function lose(owner, id)
+  local h = held(owner, id)
+  h[7], h[8] = h[7] or h[2], h[8] or h[3]
+  charge(h, h[7], h[8], 0, '', -1)
+  call('HDEL', P .. 'h:' .. owner, id)
+  call('SET', P .. 'lost:' .. id, cmsgpack.pack(h), 'EX', LOST_KEPT)
+  return h[7]
 end
 
 local operations = {}
@@ -274,10 +287,11 @@ function operations.hold()
   local repeated = call('HGET', key, r.id)
   if repeated then return answer(cmsgpack.unpack(repeated)[6], '', 0) end
   if call('HGET', P .. 'c:' .. r.conversation, 'halted') == '1' then return answer(-1, '', 1) end
-  local granted = r.most
+  local granted, tightest = r.most, ''
   for i, limit in ipairs(r.limits) do
-    granted = math.min(granted, output_room(r, limit, balances[i]))
-    if granted < r.least then return answer(-1, limit.account, 0) end
+    local room = output_room(r, limit, balances[i])
+    if room < (limit.parts > 0 and r.least or granted) then return answer(-1, limit.account, 0) end
+    if room < granted then granted, tightest = room, limit.account end
   end
   local nanousd, tokens, accounts = r.input_nanousd + granted * r.nanousd_per_token, r.input_tokens + granted * r.choices, {}
   for i, limit in ipairs(r.limits) do
@@ -286,15 +300,39 @@ function operations.hold()
     save_balance(limit.account, b)
     accounts[i] = limit.account
   end
-  call('HSET', key, r.id, cmsgpack.pack({accounts, nanousd, tokens, r.total[1], r.total[2], granted}))
+  local spared = granted - math.min(granted, given(r.if_lost) or granted)
+  call('HSET', key, r.id, cmsgpack.pack({accounts, nanousd, tokens, r.total[1], r.total[2], granted,
+    nanousd - spared * r.nanousd_per_token, tokens - spared * r.choices}))
   expire(key, now + KEPT)
   renew(owner)
-  return answer(granted, '', 0)
+  return answer(granted, tightest, 0)
 end
 
 function operations.settle()
   local s, owner = args[1], args[2]
-  release(owner, s.hold, s.nanousd, s.tokens, s.steps, s.without_steps)
+  local h = held(owner, s.hold)
+  if h then
+    call('HDEL', P .. 'h:' .. owner, s.hold)
+    return charge(h, s.nanousd, s.tokens, s.steps, s.without_steps, -1)
+  end
+  local lost = call('GET', P .. 'lost:' .. s.hold)
+  if lost then
+    call('DEL', P .. 'lost:' .. s.hold)
+    h = cmsgpack.unpack(lost)
+    charge(h, s.nanousd - h[7], s.tokens - h[8], s.steps, s.without_steps, 0)
+  end
+end
+
+function operations.amend()
+  local a, owner = args[1], args[2]
+  local h = held(owner, a.hold)
+  if not h then return 0 end
+  for i, account in ipairs(h[1]) do
+    if account == a.leaves then add(table.remove(h[1], i), {0, 0, 0, -h[2], -h[3], -1}) end
+  end
+  h[7], h[8] = unpack(a.lost)
+  call('HSET', P .. 'h:' .. owner, a.hold, cmsgpack.pack(h))
+  return 1
 end
 
 function operations.save()
@@ -349,7 +387,7 @@ function operations.upkeep()
   renew(owner)
   for _, dead in ipairs(may_reap and call('ZRANGEBYSCORE', OWNERS, '-inf', '(' .. real(now), 'LIMIT', 0, 10) or {}) do
     for _, id in ipairs(call('HKEYS', P .. 'h:' .. dead)) do
-      charged = charged + release(dead, id, nil, nil, 0)
+      charged = charged + lose(dead, id)
     end
     call('ZREM', OWNERS, dead)
   end

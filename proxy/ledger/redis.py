@@ -20,6 +20,7 @@ from proxy.core.clock import Clock
 from proxy.core.json import encode
 from proxy.ledger.contract import (
     LEASE_SECONDS,
+    Amendment,
     Counter,
     Found,
     Grant,
@@ -173,6 +174,9 @@ class RedisLedger(Ledger):
 
     def settle(self, settlement: Settlement) -> asyncio.Future[Any]:
         return self._run("settle", (settlement, self._owner))
+
+    async def amend(self, amendment: Amendment) -> bool:
+        return bool(await self._run("amend", (amendment, self._owner)))
 
     async def save(self, save: Save) -> dict[str, Balance]:
         """Bytes travel beside the JSON, in which they are left empty."""

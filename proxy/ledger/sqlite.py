@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from proxy.budget.room import Balance, HoldRequest, output_room
+from proxy.budget.room import Balance, HoldRequest, grantable
 from proxy.core.clock import NEVER, Clock
 from proxy.ledger.contract import (
     LEASE_SECONDS,
+    LOST_KEPT_SECONDS,
     THREADS_READ,
+    Amendment,
     Counter,
     Found,
     Grant,
@@ -37,7 +39,7 @@ _STATUS = {
     "stopped": "(halted OR status NOT IN ('running', 'finished'))",
 }
 # Expired rows are found by walking each table a stretch at a time, which spares every write an index on expiry.
-_SWEPT = ("accounts", "conversations", "threads", "open_calls", "marks", "tallies", "calls", "totals")
+_SWEPT = ("accounts", "conversations", "threads", "open_calls", "marks", "tallies", "calls", "totals", "lost")
 _SWEEP_ROWS = 500
 
 
@@ -68,43 +70,54 @@ class SqliteLedger(Ledger):
         balances = {limit.account: self._balance(limit.account, now) for limit in request.limits}
         if self._sql("SELECT 1 FROM conversations WHERE key = ? AND halted", (request.conversation,)).fetchone():
             return Grant(None, balances, halted=True)
-        granted = request.most
-        for limit in request.limits:
-            granted = min(granted, output_room(request, limit, balances[limit.account]))
-            if granted < request.least:
-                return Grant(None, balances, limit.account)
+        granted, tightest = grantable(request, balances)
+        if granted is None:
+            return Grant(None, balances, tightest)
         if now > self._lease_until - LEASE_SECONDS / 2:
             self._renew(now)
         nanousd, tokens = request.nanousd(granted), request.tokens(granted)
-        row = (request.id, self._owner, "\n".join(balances), nanousd, tokens, *request.total)
-        if self._sql("INSERT OR IGNORE INTO holds VALUES (?, ?, ?, ?, ?, ?, ?)", row).rowcount:
+        row = (request.id, self._owner, "\n".join(balances), nanousd, tokens, *request.total, *request.lost(granted))
+        if self._sql("INSERT OR IGNORE INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row).rowcount:
             for limit in request.limits:
                 b = balances[limit.account]
                 balances[limit.account] = b = Balance(
                     b.nanousd, b.tokens, b.steps, b.held_nanousd + nanousd, b.held_tokens + tokens, b.holds + 1
                 )
                 self._accounts.put(limit.account, b, limit.expires_at)
-        return Grant(granted, balances)
+        return Grant(granted, balances, tightest)
 
     def settle(self, settlement: Settlement) -> asyncio.Future[Any]:
         return self._database.write(self._release, settlement)
 
     def _release(self, s: Settlement) -> None:
-        row = self._sql(
-            "SELECT accounts, nanousd, tokens, period, total FROM holds WHERE key = ?", (s.hold,)
-        ).fetchone()
-        if row is None:
+        columns, key = "accounts, nanousd, tokens, period, total", (s.hold,)
+        is_held = row = self._sql(f"SELECT {columns} FROM holds WHERE key = ?", key).fetchone()
+        if not (row := row or self._sql(f"SELECT {columns} FROM lost WHERE key = ?", key).fetchone()):
             return
-        self._sql("DELETE FROM holds WHERE key = ?", (s.hold,))
-        accounts, held_nanousd, held_tokens, period, total = row
+        self._sql(f"DELETE FROM {'holds' if is_held else 'lost'} WHERE key = ?", key)
+        accounts, nanousd, tokens, period, total = row
+        held = (-nanousd, -tokens, -1) if is_held else (0, 0, 0)
+        nanousd, tokens = (s.nanousd, s.tokens) if is_held else (s.nanousd - nanousd, s.tokens - tokens)
         for account in accounts.split("\n"):
-            b = self._balance(account, 0)
-            spent = b.nanousd + s.nanousd, b.tokens + s.tokens, b.steps + s.steps * (account != s.without_steps)
-            self._accounts.put(
-                account, Balance(*spent, b.held_nanousd - held_nanousd, b.held_tokens - held_tokens, b.holds - 1)
-            )
-        if s.nanousd:
-            self._accounts.costs[period, total] += s.nanousd
+            self._accounts.add(account, nanousd, tokens, s.steps * (account != s.without_steps), *held)
+        if nanousd:
+            self._accounts.costs[period, total] += nanousd
+
+    async def amend(self, amendment: Amendment) -> bool:
+        return await self._database.write(self._amend, amendment)
+
+    def _amend(self, amendment: Amendment) -> bool:
+        row = self._sql("SELECT accounts, nanousd, tokens FROM holds WHERE key = ?", (amendment.hold,)).fetchone()
+        if row is None:
+            return False
+        if amendment.leaves in (accounts := row[0].split("\n")):
+            accounts.remove(amendment.leaves)
+            self._accounts.add(amendment.leaves, 0, 0, 0, -row[1], -row[2], -1)
+        self._sql(
+            "UPDATE holds SET accounts = ?, lost_nanousd = ?, lost_tokens = ? WHERE key = ?",
+            ("\n".join(accounts), *amendment.lost, amendment.hold),
+        )
+        return True
 
     async def save(self, save: Save) -> dict[str, Balance]:
         return await self._database.write(self._runs.save, save)
@@ -133,11 +146,13 @@ class SqliteLedger(Ledger):
             return 0
         self._sql("DELETE FROM owners WHERE lease_until < ?", (now,))
         orphans = self._sql(
-            "SELECT key, nanousd, tokens FROM holds WHERE owner NOT IN (SELECT key FROM owners)"
+            "SELECT key, accounts, lost_nanousd, lost_tokens, period, total FROM holds"
+            " WHERE owner NOT IN (SELECT key FROM owners)"
         ).fetchall()
-        for hold, nanousd, tokens in orphans:
-            self._release(Settlement(hold, nanousd, tokens))
-        return sum(nanousd for _, nanousd, _ in orphans)
+        for row in orphans:
+            self._release(Settlement(row[0], row[2], row[3]))
+            self._sql("REPLACE INTO lost VALUES (?, ?, ?, ?, ?, ?, ?)", (*row, now + LOST_KEPT_SECONDS))
+        return sum(row[2] for row in orphans)
 
     def _sweep(self, table: str) -> bool:
         """Whether this stretch had expired rows, and more of the table is left."""

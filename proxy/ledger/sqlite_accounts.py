@@ -34,6 +34,11 @@ class Accounts:
         self._read[account] = balance, self._read[account][1] if expires_at is None else expires_at
         self._changed.add(account)
 
+    def add(self, account: str, *changes: int) -> None:
+        """To each field of its balance, unless it has been swept away."""
+        if (balance := self.balance(account, 0)) is not UNSPENT:
+            self.put(account, Balance(*[max(0, sum(pair)) for pair in zip(astuple(balance), changes, strict=True)]))
+
     def flush(self) -> None:
         if self._changed:
             rows = [(account, *astuple(self._read[account][0]), self._read[account][1]) for account in self._changed]

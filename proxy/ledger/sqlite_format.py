@@ -40,6 +40,12 @@ MIGRATIONS = [
     CREATE TABLE open_calls (
         key TEXT, thread TEXT, calls BLOB, expires_at REAL, PRIMARY KEY (key, thread)
     ) WITHOUT ROWID;
+    ALTER TABLE holds ADD COLUMN lost_nanousd INT;
+    ALTER TABLE holds ADD COLUMN lost_tokens INT;
+    UPDATE holds SET lost_nanousd = nanousd, lost_tokens = tokens;
+    CREATE TABLE lost (
+        key TEXT PRIMARY KEY, accounts TEXT, nanousd INT, tokens INT, period TEXT, total TEXT, expires_at REAL
+    ) WITHOUT ROWID;
     """,
 ]
 

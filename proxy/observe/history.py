@@ -6,6 +6,7 @@ from collections import defaultdict
 import msgspec
 
 from proxy.budget.accounts import day_name
+from proxy.core.chat import Usage
 from proxy.ledger.contract import Ledger, LedgerUnavailable, Records, total_name
 from proxy.observe.record import CallRecord
 
@@ -50,6 +51,11 @@ class HistoryWriter:
             hour = hour_period(record.at)
             totals[hour, str(int(record.at // 60))] += record.nanousd
             self._brief[hour] = record.at + _MINUTES_KEPT_SECONDS
+
+    def correct(self, record: CallRecord, counted: Usage, true: Usage) -> None:
+        day, name = day_name(record.at), total_name(record.agent, record.label, "")
+        self._totals[day, name + "input"] += true.input - counted.input
+        self._totals[day, name + "output"] += true.output - counted.output
 
     async def flush(self, ledger: Ledger) -> None:
         """Calls' records wait for the ledger to return. Totals that it may or may not have taken are not sent twice."""

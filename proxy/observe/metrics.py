@@ -82,14 +82,18 @@ class Metrics:
             self._unknown_models.add(deployment.alias)
         return deployment.alias if deployment.alias in self._unknown_models else "other"
 
+    def charged(self, agent: str, attempt: Attempt) -> None:
+        self.cost(agent, attempt.label).inc(attempt.charge.nanousd / NANO)
+        for kind in ("input", "output", "cached", "cache_write", "reasoning"):
+            if tokens := getattr(attempt.charge.usage, kind):
+                self._tokens(agent, attempt.label, kind).inc(tokens)
+
     def called(self, record: CallRecord, attempts: Sequence[Attempt]) -> None:
         agent = record.agent
         for attempt in attempts:
             self._attempts(attempt.deployment.upstream.name, attempt.result).inc()
-            self.cost(agent, attempt.label).inc(attempt.charge.nanousd / NANO)
-            for kind in ("input", "output", "cached", "cache_write", "reasoning"):
-                if tokens := getattr(attempt.charge.usage, kind):
-                    self._tokens(agent, attempt.label, kind).inc(tokens)
+            if not attempt.final:  # a counter can't take an estimate back
+                self.charged(agent, attempt)
         self._requests(agent, record.label, record.outcome).inc()
         if record.outcome == "stopped" or record.code in _GUARDS_REFUSALS:
             self._stops(agent, record.code).inc()

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from proxy.apis.api import ConversationApi
 from proxy.core.clock import Clock
-from proxy.engine.outcome import Outcome
+from proxy.core.money import dollars
+from proxy.engine.outcome import Attempt, Outcome
 from proxy.ledger.contract import Ledger
 from proxy.observe import capture
 from proxy.observe.alerts import Alerts
@@ -37,6 +38,15 @@ class Observer:
             self.capture.write(settings.capture, capture.line(record, run, outcome.reply, secrets))
             record = replace(record, texts=capture.step_texts(run.request, outcome.reply, secrets))
         self.history.add(record, run.conversation.expires_at)
+
+    def settled(self, record: CallRecord, estimated: Attempt, final: Attempt) -> None:
+        self.metrics.charged(record.agent, final)
+        self.history.correct(record, estimated.charge.usage, final.charge.usage)
+        self.log.say(
+            "settled",
+            f"an attempt that conversation {record.conversation} gave up cost {dollars(final.charge.nanousd)}, "
+            + ("still an estimate" if final.charge.estimated else f"not {dollars(estimated.charge.nanousd)}"),
+        )
 
     def bug(self, error: BaseException) -> None:
         """Where, but not the error's own text, which may quote a prompt."""

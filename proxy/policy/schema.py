@@ -1,7 +1,7 @@
 """The policy as frozen, typed settings. Descriptions feed the JSON Schema and docs/policy.md."""
 
 from decimal import Decimal
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -145,6 +145,7 @@ class Budget(Section):
     """Calendar windows, in UTC."""
     max_usd: Usd | None
     """The cap in each window."""
+    is_one_task: ClassVar[bool] = False
 
     def policy_key(self, owner: str) -> str:
         return f"{f'agents.{owner}.' if owner else ''}budgets.{self.name}.max_usd"
@@ -266,7 +267,7 @@ class Route(Section):
     images: bool | None = None
     """Matches a request with, or without, images."""
     model: Text
-    """The model for the conversation."""
+    """The model for the thread."""
     timeouts: Timeouts = Field(default_factory=Timeouts)
 
 
@@ -286,6 +287,8 @@ class Rules(Section):
     on_failure: Annotated[Literal["error", "answer"], AnyCase] = "error"
     """`answer`: give `answers.failure` when every model has failed."""
     answers: Answers = Field(default_factory=Answers)
+    unanswered_calls: Annotated[Literal["estimate", "worst_case"], AnyCase] = "estimate"
+    """`worst_case`: a call that ends with no usage costs its whole hold. See [Caps](caps.md#what-an-attempt-costs)."""
 
 
 class Agent(Rules):

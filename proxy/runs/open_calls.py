@@ -58,10 +58,15 @@ def _digest(some: Sequence[bytes]) -> bytes:
     return sha256(b" ".join(some)).digest()[:12]
 
 
+def _unescaped(text: str) -> str:
+    """Text reads the same inside JSON or a string literal."""
+    return text.replace("\\n", " ").replace("\\t", " ")
+
+
 def _strings(call: ToolCall) -> list[str]:
     if (value := parse_reply(call.arguments.encode())) is None:  # code or text, as in a text agent's action
         quoted = (match[match.lastindex or 0] for match in islice(_QUOTED.finditer(call.arguments[:_READ_CHARS]), 8))
-        return [call.arguments, *(text.replace("\\n", "\n") for text in quoted)]
+        return [call.arguments, *(text for text in quoted)]
     found, waiting = list[str](), [value]
     while waiting and len(found) + len(waiting) < 10_000:
         if type(value := waiting.pop()) is str:
@@ -73,10 +78,15 @@ def _strings(call: ToolCall) -> list[str]:
 
 def telling_arguments(calls: Sequence[ToolCall], said: Callable[[], Iterable[Turn]]) -> list[Argument]:
     """Not short ones, nor those that only repeat what was `said` to the model."""
-    texts = (text[:_READ_CHARS] for call in calls for text in _strings(call) if len(text) >= _LEAST_AS_WHOLE_TASK // 3)
+    texts = (
+        _unescaped(text[:_READ_CHARS])
+        for call in calls
+        for text in _strings(call)
+        if len(text) >= _LEAST_AS_WHOLE_TASK // 3
+    )
     found = [each for each in map(words, islice(texts, 4 * _MOST_ARGUMENTS)) if len(each) >= _FIRST_WORDS]
     found = sorted((each for each in found if sum(map(len, each)) >= _LEAST_AS_WHOLE_TASK), key=len)[-_MOST_ARGUMENTS:]
-    heard = b" ".join([b" ".join(words(turn.text[-_READ_CHARS:])) for turn in said()]) if found else b""
+    heard = b" ".join([b" ".join(words(_unescaped(turn.text[-_READ_CHARS:]))) for turn in said()]) if found else b""
     return [_argument(each) for each in found if b" ".join(each) not in heard]
 
 
@@ -87,7 +97,9 @@ def _argument(some: Sequence[bytes]) -> Argument:
 def code_block(text: str) -> Argument | None:
     """A reply that ends with code may be a code agent's step, or an answer that a judge will quote."""
     text = text.rstrip()
-    return _argument(words(text[text.rfind("```", 0, -3) :][:_READ_CHARS])) if text.endswith("```") else None
+    return (
+        _argument(words(_unescaped(text[text.rfind("```", 0, -3) :][:_READ_CHARS]))) if text.endswith("```") else None
+    )
 
 
 def find_parent(task: Sequence[Turn], instructions: int, candidates: Sequence[OpenCalls]) -> OpenCalls | None:
@@ -100,7 +112,7 @@ def find_parent(task: Sequence[Turn], instructions: int, candidates: Sequence[Op
     quoted: list[OpenCalls] = []
     budget = 200  # digests, so that a text made of one phrase costs no more than another
     for turn in task[-4:] if by_start else ():
-        text = words(turn.text[: 2 * _READ_CHARS])
+        text = words(_unescaped(turn.text[: 2 * _READ_CHARS]))
         starts = list(map(crc32, map(b" ".join, zip(*(text[at:] for at in range(_FIRST_WORDS)), strict=False))))
         for at in [at for at, start in enumerate(starts) if start in by_start]:
             digests = {}

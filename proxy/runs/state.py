@@ -98,6 +98,7 @@ class SharedState(Stored, frozen=True):
     limits: SharedLimits = SharedLimits()
     stop: Stop | None = None  # owned by guards/stops.py
     looping: str = ""  # the kind of loop that a thread was last nudged for; owned by guards/loops.py
+    user: str = ""  # a fingerprint of the first end user that it named; owned by engine/remember.py
 
 
 class Counted(Stored, frozen=True):
@@ -123,6 +124,8 @@ class PromptState(Stored, frozen=True):
     peak_tokens: int = 0
     references: tuple[int, ...] = ()
     reference_count: int = 0
+    longest_reply: int = 0  # tokens
+    truncated_at: int = 0  # the limit of ours that cut the last reply short
 
 
 pack = msgspec.msgpack.Encoder().encode

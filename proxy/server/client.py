@@ -11,7 +11,7 @@ from proxy.apis.request import Request
 from proxy.core.errors import ClientLeft, Refusal, bad_request
 from proxy.core.json import MAX_BODY_BYTES, parse_request
 from proxy.engine.interrupts import Watch
-from proxy.engine.outcome import Outcome
+from proxy.engine.outcome import Attempt, Outcome
 from proxy.engine.services import Client, Services
 from proxy.observe.observer import Observer
 from proxy.observe.record import NO_MODEL, CallRecord, Timing, record_of
@@ -92,6 +92,9 @@ class HttpClient(Client):
     async def finish(self, outcome: Outcome) -> None:
         response = await self.respond(outcome)
         self._observer.called(self.record(outcome, response.status), outcome)
+
+    def settled(self, outcome: Outcome, estimated: Attempt, final: Attempt) -> None:
+        self._observer.settled(self.record(outcome, 0), estimated, final)
 
     async def respond(self, outcome: Outcome, status: int = 200) -> web.StreamResponse:
         if (response := self._stream) is None:

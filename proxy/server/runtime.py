@@ -10,7 +10,7 @@ from proxy.core.errors import Refusal
 from proxy.core.lru import BoundedMap
 from proxy.core.money import NANO, dollars
 from proxy.engine.interrupts import Watch
-from proxy.engine.send import send
+from proxy.engine.send import count_input, send
 from proxy.engine.services import Services
 from proxy.guards.stops import operator_stop
 from proxy.ledger.contract import Ledger, LedgerUnavailable
@@ -34,7 +34,7 @@ class Runtime:
         self.session = new_session()
         self.services = Services(
             clock, self.holds, self.health, partial(send, self.session, clock), self.observer.metrics.model_label,
-            BoundedMap(1000), BoundedMap(10_000),
+            BoundedMap(1000), BoundedMap(10_000), partial(count_input, self.session),
         )  # fmt: skip
         self.calls: dict[asyncio.Task[None], Watch] = {}
         self.is_draining = False
@@ -116,9 +116,7 @@ class Runtime:
 
     def end_all_calls(self) -> None:
         for watch in self.calls.values():
-            watch.interrupt(
-                Refusal("shutting_down", "loopfuse is shutting down. Try again.", status=503, retry_after=1)
-            )
+            watch.end(Refusal("shutting_down", "loopfuse is shutting down. Try again.", status=503, retry_after=1))
 
     async def close(self) -> None:
         await self.drain(0)
@@ -126,7 +124,7 @@ class Runtime:
         await asyncio.gather(*self._chores)
         await self.upkeep()
         if self.holds.owed:
-            self.log.say("error", "the ledger is away, so some calls will be charged their whole hold")
+            self.log.say("error", "the ledger is away, so some calls will be charged as unanswered")
         await self.observer.alerts.close()
         await self.session.close()
         await self.ledger.close()

@@ -18,6 +18,8 @@ class Quirks:
     limit_field: str | None = None
     most_output: int | None = None
     refuses_stream_options: bool = False
+    cannot_count: bool = False
+    ignores_newer_limit: bool = False  # it heeds max_tokens, and not max_completion_tokens
     tier: str = ""  # a dearer service tier that the account applies unasked
 
     def learn_tier(self, usage: Usage, quote: Quote, at: float) -> None:

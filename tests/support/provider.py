@@ -69,6 +69,7 @@ class Provider:
     brain: object = field(default_factory=Say)  # a Say, or a function of the request that gives one or a response
     script: deque = field(default_factory=deque)  # used first, one entry a request
     seen: list = field(default_factory=list)
+    counted: list = field(default_factory=list)  # requests to count tokens, which are free
     prices: dict = field(default_factory=lambda: dict(PRICES))
     bill: int = 0
     tokens: int = 0
@@ -96,6 +97,9 @@ class Provider:
         raw, api = await request.read(), request.path.rpartition("/")[2]
         api = "chat" if request.path.endswith("chat/completions") else api
         seen = Seen(request, raw, json.loads(raw) if raw.startswith(b"{") else {}, api)
+        if api in ("count_tokens", "input_tokens"):
+            self.counted.append(seen)
+            return web.json_response({"input_tokens": self.tokens_in(seen.body)})
         self.seen.append(seen)
         self.open += 1
         try:
@@ -125,11 +129,13 @@ class Provider:
         self.bill += cost
         self.tokens += tokens_in + tokens_out
 
-    async def answer(self, seen, say):
-        body = seen.body
+    def tokens_in(self, body):
         prompt = [body.get(name) for name in ("system", "instructions", "tools", "messages", "input", "prompt")]
         tokens_in = len(json.dumps([part for part in prompt if part], ensure_ascii=False).encode()) // 4 + 3
-        tokens_in += self.stored.get(body.get("previous_response_id"), 0)
+        return tokens_in + self.stored.get(body.get("previous_response_id"), 0)
+
+    async def answer(self, seen, say):
+        body, tokens_in = seen.body, self.tokens_in(seen.body)
         wanted = 0 if seen.api == "embeddings" else say.tokens or len(say.text) // 4 + 8 * len(say.calls) + 1
         limit = None if say.ignores_limit else self.limit_of(seen)
         tokens_out = min(wanted, limit or LONGEST_REPLY)
