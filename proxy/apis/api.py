@@ -237,7 +237,10 @@ def _read_attachment(part: Json) -> Attachment | None:
             image = part.get("image_url") or source.get("data")
             return Attachment("image", as_text(as_dict(image).get("url", image)))
         case "input_audio":
-            return Attachment("audio", as_text(as_dict(part.get("input_audio")).get("data")))
+            audio = as_dict(part.get("input_audio")) or part
+            return Attachment("audio", as_text(audio.get("data") or audio.get("audio_url")))
+        case "input_video_reference":
+            return Attachment("document", "")
         case "document" if source.get("type") == "text":
             return None
         case "file" | "input_file" | "document" | "video_url" | "input_video" | "audio_url" | "container_upload":

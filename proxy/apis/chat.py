@@ -12,7 +12,7 @@ from proxy.apis.api import ConversationApi, Sending, StreamReader, messages_of, 
 from proxy.apis.chat_dialects import adapt_to_dialect
 from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
-from proxy.apis.openai_usage import read_usage
+from proxy.apis.openai_usage import read_usage, usage_in
 from proxy.apis.request import Body, Request
 from proxy.core.chat import NO_MEDIA, Reply, Role, ToolCall, Turn, Usage
 from proxy.core.dialects import Dialect
@@ -185,8 +185,8 @@ class ChatStream(StreamReader):
         choices = as_dicts(chunk.get("choices"))
         for choice in choices:
             self._read_choice(choice)
-        usage = chunk.get("usage") or ("x_groq" in chunk and as_dict(chunk["x_groq"]).get("usage"))
-        if usage and (counted := read_usage(chunk | {"usage": usage}, self._dialect)):
+        usage = usage_in(chunk) if b'"usage"' in data else None
+        if usage and (counted := read_usage(chunk, self._dialect)):
             self.usage = counted
             self.usage_is_final = self.finished or not choices
         if b"error" in data:

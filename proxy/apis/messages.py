@@ -10,6 +10,7 @@ from proxy.apis import sse
 from proxy.apis.api import ConversationApi, Sending, StreamReader, messages_of, read_content
 from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
+from proxy.apis.messages_billing import most_searches, read_advisors, read_fallbacks, read_usage
 from proxy.apis.request import Body, Request
 from proxy.core.chat import Reply, ToolCall, Turn, Usage
 from proxy.core.dialects import Dialect
@@ -48,6 +49,10 @@ class Messages(ConversationApi):
             tool_required=as_dict(fields.get("tool_choice")).get("type") == "any",
             tier=as_text(fields.get("speed")),
             references=tuple(filter(None, [as_text(as_dict(fields.get("thread")).get("previous_message_id"))])),
+            region=as_text(fields.get("inference_geo")),
+            advisors=read_advisors(listed),
+            fallbacks=read_fallbacks(fields),
+            most_searches=most_searches(listed),
         )  # fmt: skip
 
     def changes(self, request: Request, sending: Sending) -> Json:
@@ -60,7 +65,7 @@ class Messages(ConversationApi):
         return changes
 
     def read_reply(self, body: Json, dialect: Dialect) -> Reply:
-        blocks, usage = as_dicts(body.get("content")), _read_usage(as_dict(body.get("usage")))
+        blocks, usage = as_dicts(body.get("content")), read_usage(as_dict(body.get("usage")), dialect)
         return Reply(
             "".join(as_text(block.get("text")) for block in blocks if block.get("type") == "text"),
             _read_calls(blocks),
@@ -72,7 +77,7 @@ class Messages(ConversationApi):
         )
 
     def stream_reader(self, request: Request, sending: Sending) -> StreamReader:
-        return MessagesStream()
+        return MessagesStream(sending.dialect)
 
     def error_body(self, status: int, code: str, message: str) -> Json:
         kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
@@ -163,31 +168,10 @@ def _read_calls(blocks: list[Json]) -> tuple[ToolCall, ...]:
     )
 
 
-def _read_usage(usage: Json) -> Usage | None:
-    """Cache tokens are counted beside the input here, not inside it; compaction is counted beside both."""
-    parts = [usage, *(part for part in as_dicts(usage.get("iterations")) if part.get("type") == "compaction")]
-
-    def total(*names: str) -> int:
-        return sum(as_count(part.get(name)) for part in parts for name in names)
-
-    cached, written, output = (
-        total("cache_read_input_tokens"),
-        total("cache_creation_input_tokens"),
-        total("output_tokens"),
-    )
-    result = Usage(
-        total("input_tokens") + cached + written, output, cached, written,
-        sum(as_count(as_dict(part.get("cache_creation")).get("ephemeral_1h_input_tokens")) for part in parts),
-        min(output, as_count(as_dict(usage.get("output_tokens_details")).get("thinking_tokens"))),
-        searches=as_count(as_dict(usage.get("server_tool_use")).get("web_search_requests")),
-        tier=as_text(usage.get("speed")),
-    )  # fmt: skip
-    return result if result.input or result.output else None
-
-
 class MessagesStream(StreamReader):
-    def __init__(self) -> None:
+    def __init__(self, dialect: Dialect) -> None:
         super().__init__()
+        self._dialect = dialect
         self._reported: Json = {}
         self._text: list[str] = []
         self._calls: list[tuple[ToolCall, list[str]]] = []
@@ -227,7 +211,7 @@ class MessagesStream(StreamReader):
 
     def _count(self, holder: Json) -> None:
         self._reported |= {key: value for key, value in as_dict(holder.get("usage")).items() if value is not None}
-        self.usage = _read_usage(self._reported)
+        self.usage = read_usage(self._reported, self._dialect)
 
     def written(self) -> Reply:
         calls = (replace(call, arguments="".join(parts) or call.arguments) for call, parts in self._calls)

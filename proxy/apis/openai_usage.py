@@ -6,29 +6,59 @@ from typing import Any
 
 from proxy.core.chat import Usage
 from proxy.core.dialects import Dialect
-from proxy.core.json import Json, as_count, as_dict, as_text
+from proxy.core.json import Json, as_count, as_dict, as_dicts, as_text
 from proxy.core.money import NANO
+
+# Spellings, in the details of the input or directly under `usage`.
+_CACHE_READS = ("cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens", "cache_read_tokens")
+_CACHE_WRITES = ("cache_write_tokens", "cache_creation_input_tokens", "cache_creation_tokens")
+
+
+def usage_in(reply: Json) -> Json:
+    """Wherever this provider puts it."""
+    if usage := reply.get("usage") or ("x_groq" in reply and as_dict(reply["x_groq"]).get("usage")):
+        return as_dict(usage)
+    choices = as_dicts(reply.get("choices"))
+    return as_dict(choices[0].get("usage")) if choices else {}
 
 
 def read_usage(reply: Json, dialect: Dialect, inward: str = "prompt", outward: str = "completion") -> Usage | None:
     """None unless it holds real counts: some servers send zeros when they have not counted."""
-    usage = as_dict(reply.get("usage"))
-    prompt, total = as_count(usage.get(f"{inward}_tokens")), as_count(usage.get("total_tokens"))
-    # Gemini bills thinking tokens that appear only in the total.
-    output = max(as_count(usage.get(f"{outward}_tokens")), total - prompt if prompt else 0)
+    usage = usage_in(reply)
+    prompt, output = as_count(usage.get(f"{inward}_tokens")), as_count(usage.get(f"{outward}_tokens"))
     if not prompt and not output:
         return None
     read, written = as_dict(usage.get(f"{inward}_tokens_details")), as_dict(usage.get(f"{outward}_tokens_details"))
-    cached = min(prompt, as_count(read.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")))
-    audio = as_count(read.get("audio_tokens"))
+    cached, stored = _first_count(_CACHE_READS, read, usage), _first_count(_CACHE_WRITES, read, usage)
+    surplus = max(0, as_count(usage.get("total_tokens")) - prompt - output) if prompt else 0
+    # Gateways to Claude may count cache tokens as Anthropic does: beside the prompt, not inside it.
+    is_claude = dialect.catalog == "anthropic" or "claude" in as_text(reply.get("model")).lower()
+    if is_claude or stored or "cache_read_input_tokens" in usage:
+        beside = min(surplus, stored)
+        if surplus == cached + stored or cached + stored > prompt + beside:
+            beside = cached + stored
+        prompt, surplus = prompt + beside, max(0, surplus - beside)
+    # What only the total shows is thinking, as at Gemini. Claude counts that as output, so there it is a cache write.
+    if is_claude and output:
+        prompt, stored = prompt + surplus, stored + surplus
+    else:
+        output += surplus
+    cached, audio = min(prompt, cached), as_count(read.get("audio_tokens"))
+    lifetimes = read.get("cache_write_tokens_details"), read.get("cache_creation_token_details")
+    long_lived = _first_count(
+        ("ttl_12h_tokens", "ephemeral_1h_input_tokens"),
+        *map(as_dict, (*lifetimes, read.get("cache_creation"), usage.get("cache_creation"))),
+    )
     return Usage(
-        prompt, output, cached, as_count(read.get("cache_write_tokens")),
-        as_count(as_dict(read.get("cache_write_tokens_details")).get("ttl_12h_tokens")),
-        min(output, as_count(written.get("reasoning_tokens"))),
+        prompt, output, cached, stored, long_lived, min(output, as_count(written.get("reasoning_tokens"))),
         audio, max(0, cached + audio - prompt), as_count(written.get("audio_tokens")),
         tier=as_text(reply.get("service_tier")),
         reported_nanousd=reported_cost(usage) if dialect.reports_cost else None,
     )  # fmt: skip
+
+
+def _first_count(names: tuple[str, ...], *places: Json) -> int:
+    return next((count for place in places for name in names if name in place and (count := as_count(place[name]))), 0)
 
 
 def reported_cost(usage: Json) -> int | None:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw, Struct
 
+from proxy.apis.fields import optional
 from proxy.apis.history import History
 from proxy.core.chat import Turn
 from proxy.core.json import Json
@@ -16,6 +17,17 @@ class Body(Struct, frozen=True):
     raw: bytes
     parts: dict[str, Raw]  # every field's bytes
     fields: Json  # every field but the history, decoded
+
+
+class SideCall(Struct, frozen=True):
+    """Another model that the provider may run within the call."""
+
+    model: str
+    limit: int | None = None  # its own output limit
+    uses: int = 1
+    tier: str = ""
+    caches: bool = False  # it may write a cache of its own
+    is_assumed: bool = False  # the provider will choose, and `model` is our guess
 
 
 class Request(Struct, frozen=True):
@@ -39,6 +51,17 @@ class Request(Struct, frozen=True):
     stored_prompt: str = ""
     stored_conversation: bool = False
     unmetered: str = ""  # why its cost can't be known, if so
+    region: str = ""  # where the caller wants it run
+    advisors: tuple[SideCall, ...] = ()
+    fallbacks: tuple[SideCall, ...] = ()  # the provider's own, which it tries when a model declines
+    most_searches: int = 0  # where the request bounds them
+    most_file_searches: int = 0
+
+    @property
+    def other_models(self) -> list[str]:
+        """Those that the provider may run as well as `model`, or instead of it."""
+        routed = optional(self.body.fields, "models", list) or ()  # OpenRouter's fallbacks
+        return [*map(str, routed), *(call.model for call in self.advisors + self.fallbacks)]
 
     @property
     def turns(self) -> list[Turn]:

@@ -14,6 +14,7 @@ from proxy.apis import sse
 from proxy.apis.api import ConversationApi, Sending, StreamReader, read_content
 from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
+from proxy.apis.hosted_tools import most_calls, with_hosted_tools
 from proxy.apis.openai_usage import read_usage
 from proxy.apis.request import Body, Request
 from proxy.core.chat import Reply, ToolCall, Turn, Usage
@@ -58,6 +59,8 @@ class Responses(ConversationApi):
             stored_prompt=as_text(as_dict(fields.get("prompt")).get("id")),
             unmetered=_NO_BACKGROUND if optional(fields, "background", bool) else "",
             stored_conversation=bool(conversation),
+            most_searches=most_calls(fields, listed, "web_search"),
+            most_file_searches=most_calls(fields, listed, "file_search"),
         )  # fmt: skip
 
     def changes(self, request: Request, sending: Sending) -> Json:
@@ -226,7 +229,7 @@ def _read_response(body: Json, dialect: Dialect) -> Reply:
     return Reply(
         "".join(as_text(part.get("text")) for part in parts),
         tuple(filter(None, map(_read_call, output))),
-        usage and replace(usage, searches=sum(item.get("type") == "web_search_call" for item in output)),
+        usage and with_hosted_tools(usage, body),
         0 if usage else len(encode(output)),
         truncated=body.get("status") == "incomplete",
         references=(*compactions, *filter(None, (as_text(item.get("id")) for item in [*output, body]))),

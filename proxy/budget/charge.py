@@ -24,7 +24,10 @@ class Charge(Struct, frozen=True, gc=False):
 def price_of(usage: Usage, deployment: Deployment, at: float) -> int:
     if usage.reported_nanousd is not None:
         return usage.reported_nanousd
-    return deployment.price(at, usage.tier).rates(usage.input).cost_nanousd(usage)
+    return sum(
+        deployment.sibling(part.model).price(at, part.tier, part.regional).rates(part.input).cost_nanousd(part)
+        for part in (usage, *usage.extras)
+    )
 
 
 def worst_case(quote: Quote, output_tokens: int) -> Charge:

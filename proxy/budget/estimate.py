@@ -24,6 +24,8 @@ UNKNOWN_WINDOW = 1_000_000
 # Allowances for media, whose tokens the body's size doesn't show.
 MOST_IMAGE_TOKENS = 16_384
 AUDIO_BYTES_PER_TOKEN = 32  # of base64: 8 kbit/s audio then counts as 41 tokens a second
+STORED_AUDIO_TOKENS = 20 * 60 * 41  # behind a link or a file id, where providers take up to 20 minutes
+_LARGER_IMAGES = {re.compile(r"gpt-(5\.[6-9]|[6-9])"): 36_000, re.compile("gpt-4o-mini"): 48_169}
 
 _OPEN_END = 64  # bytes of closing brackets, after which the next step may extend the last item
 _MOST_OPEN_ITEMS = 32
@@ -63,7 +65,7 @@ def measure(request: Request, deployment: Deployment, known: PromptState) -> Pro
     items = [_CACHE_MARK.sub(b"", item) for item in marked]
     text = prompt_bytes(request) if counted and counted.field_digests is None else b",".join(items)
     media = history.media(start)
-    size, media_tokens, documents = len(text), _media_tokens(media), _documents(media)
+    size, media_tokens, documents = len(text), _media_tokens(media, deployment), _documents(media)
     if counted and _digest(text[: counted.open_length]) == counted.open_digest:
         size, media_tokens = size - counted.open_length, media_tokens - counted.open_media_tokens
         documents -= counted.open_documents
@@ -95,8 +97,8 @@ def measure(request: Request, deployment: Deployment, known: PromptState) -> Pro
         hints += request.body.raw
     long_cache = (b'"1h"' in hints or b'"12h"' in hints) and b"cache" in hints
     next_counted = Counted(
-        deployment.key, len(open_text), _digest(open_text), 0, _media_tokens(open_media), _documents(open_media),
-        start + closing, closed.digest(16), digests,
+        deployment.key, len(open_text), _digest(open_text), 0, _media_tokens(open_media, deployment),
+        _documents(open_media), start + closing, closed.digest(16), digests,
         audio=request.speaks or bool(counted and counted.audio) or any(each.kind == "audio" for each in media),
         long_cache=long_cache or bool(counted and counted.long_cache),
     )  # fmt: skip
@@ -108,12 +110,17 @@ def _digest(data: Any) -> bytes:
     return sha256(data).digest()[:16]
 
 
-def _media_tokens(media: Sequence[Attachment]) -> int:
-    """Their allowances, less their base64, which says little about tokens."""
+def _media_tokens(media: Sequence[Attachment], deployment: Deployment | None = None) -> int:
+    """Their allowances, less their base64, which says little about tokens. Without a model, the most on any."""
     tokens = 0
     for each in media:
-        allowance = {"image": MOST_IMAGE_TOKENS, "audio": len(each.data) // AUDIO_BYTES_PER_TOKEN, "document": 0}
-        tokens += allowance[each.kind] - len(each.data)
+        if each.kind == "image":
+            larger = [most for name, most in _LARGER_IMAGES.items() if not deployment or name.search(deployment.name)]
+            tokens += max(larger, default=MOST_IMAGE_TOKENS)
+        elif each.kind == "audio":
+            is_elsewhere = not each.data or "://" in each.data[:16]
+            tokens += STORED_AUDIO_TOKENS if is_elsewhere else len(each.data) // AUDIO_BYTES_PER_TOKEN
+        tokens -= len(each.data)
     return tokens
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec import Struct
 
 from proxy.budget.accounts import Cap
+from proxy.budget.dearest import dearest_cost
 from proxy.budget.estimate import Prompt
 from proxy.budget.room import LARGEST_FORECAST, LEAST_OPEN_ENDED, PARTS_OF_OWN_CAP, UNSPENT, Balance
 from proxy.core.errors import Refusal, Stop, Stopped
@@ -47,11 +48,7 @@ class Plan(Struct, frozen=True):
 
 def quote(prompt: Prompt, deployment: Deployment, per_call: int | None, now: float, tier: str, least: int) -> Quote:
     request, input_tokens = prompt.request, prompt.bound
-    kinds = {"audio": prompt.counted.audio, "long_cache": prompt.counted.long_cache}
-    fixed, each = deployment.price(now).dearest(input_tokens, **kinds)
-    for other in {tier, request.tier} - {"", "auto", "default"}:
-        dearer = deployment.price(now, other).dearest(input_tokens, **kinds)
-        fixed, each = max(fixed, dearer[0]), max(each, dearer[1])
+    fixed, each = dearest_cost(prompt, deployment, now, tier)
     ceiling = request.api.ceiling(deployment.upstream.dialect, input_tokens) or deployment.ceiling
     if not request.api.takes_limit:  # so nothing keeps it within a small hold
         ceiling, per_call, least = min(ceiling, deployment.ceiling), None, LEAST_OPEN_ENDED
@@ -133,7 +130,9 @@ def plan_call(
 def _advice(deployment: Deployment, key: str) -> str:
     advice = f"raise {key}" + {"x-": " or leave that header out.", "--": "."}.get(key[:2], " in the policy.")
     if deployment.is_guess and not key.endswith("tokens"):
-        advice += " This model has no known price, so unknown_models.price was used:"
+        advice += " This model has no known price, so "
+        advice += f"that of {deployment.priced_like}" if deployment.priced_like else "unknown_models.price"
+        advice += " was used:"
         advice += " set its real price under models, or with --price."
     return advice
 

@@ -52,6 +52,14 @@ class Usage(Struct, frozen=True, gc=False):
     searches: TokenCount = 0
     tier: str = ""
     reported_nanousd: Annotated[int, msgspec.Meta(ge=0, le=10**15)] | None = None
+    file_searches: TokenCount = 0
+    image_input: TokenCount = 0  # these three only from a model that draws, where images have rates of their own
+    cached_image: TokenCount = 0
+    image_output: TokenCount = 0
+    regional: bool = False  # it ran in a chosen region, which costs more
+    model: str = ""  # whose rates apply, if not those of the model asked for
+    extras: tuple["Usage", ...] = ()  # billed outside these totals: advice, declined attempts, drawn images
+    doubt: str = ""  # what we had to assume, where the report doesn't settle the bill
 
 
 class Reply(Struct, frozen=True):

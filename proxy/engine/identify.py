@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from proxy.apis.api import ConversationApi
-from proxy.apis.fields import optional
 from proxy.apis.request import Request
 from proxy.budget.accounts import SUB_AGENTS, budget_caps, conversation_caps, day_suffix
 from proxy.core.clock import NEVER
@@ -28,8 +27,8 @@ _PLAIN_ID = re.compile(r"[\w.:@/-]{1,128}", re.ASCII)
 
 async def identify(services: Services, caller: Caller, request: Request, *, fails_open: bool) -> Run:
     limits, loops, profile = caller.rules.conversation, caller.rules.loops, caller.profile
-    for model in (request.model, *(optional(request.body.fields, "models", list) or ())):  # OpenRouter's fallbacks too
-        caller.check_model(str(model))
+    for model in (request.model, *request.other_models):
+        caller.check_model(model)
     callers_cap = caller.max_nanousd
     now, ours = services.holds.ledger.now(), _spends_our_key(caller, request)
     scope, payer = caller.scope(caller.settings.holds_every_key), caller.identity(ours)

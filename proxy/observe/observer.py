@@ -11,6 +11,7 @@ from proxy.engine.outcome import Attempt, Outcome
 from proxy.ledger.contract import Ledger
 from proxy.observe import capture
 from proxy.observe.alerts import Alerts
+from proxy.observe.guesses import MOST_LOGGED_GUESSES, guesses_in
 from proxy.observe.history import HistoryWriter
 from proxy.observe.log import Log
 from proxy.observe.metrics import Metrics
@@ -23,9 +24,12 @@ class Observer:
         self.log, self.metrics = log, Metrics()
         self.runs, self.history, self.capture = Runs(self.metrics), HistoryWriter(), capture.CaptureFile()
         self.alerts = Alerts(ledger, clock, self.metrics, log)
+        self._logged_guesses: set[str] = set()
 
     def called(self, record: CallRecord, outcome: Outcome) -> None:
         self.metrics.called(record, outcome.attempts)
+        if record.price_guessed:
+            self._log_new_guesses(outcome, record.at)
         self.log.call(record)
         if (run := outcome.run) is None:  # a client that only tries a WebSocket goes on to make its call
             return None if record.status == 426 else self.history.count(record)
@@ -47,6 +51,13 @@ class Observer:
             f"an attempt that conversation {record.conversation} gave up cost {dollars(final.charge.nanousd)}, "
             + ("still an estimate" if final.charge.estimated else f"not {dollars(estimated.charge.nanousd)}"),
         )
+
+    def _log_new_guesses(self, outcome: Outcome, at: float) -> None:
+        for attempt in outcome.attempts:
+            for guess in guesses_in(attempt, at):
+                if guess not in self._logged_guesses and len(self._logged_guesses) < MOST_LOGGED_GUESSES:
+                    self._logged_guesses.add(guess)
+                    self.log.say("warning", guess)
 
     def bug(self, error: BaseException) -> None:
         """Where, but not the error's own text, which may quote a prompt."""

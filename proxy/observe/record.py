@@ -12,6 +12,7 @@ from proxy.engine.remember import speaks_for_conversation
 from proxy.guards.stops import ends_conversation
 from proxy.guards.tools import is_final
 from proxy.guards.verdict import Run, Verdict
+from proxy.observe.guesses import guesses_in
 from proxy.policy.settings import NO_AGENT
 from proxy.runs.conversation import MAIN
 from proxy.runs.steps import read_action
@@ -89,7 +90,7 @@ def record_of(outcome: Outcome, api: str, status: int, timing: Timing, label: st
         thread=run.thread.id if run else MAIN,
         input_tokens=input_tokens, cached_tokens=cached_tokens, output_tokens=output_tokens, nanousd=outcome.nanousd,
         estimated=outcome.is_estimated,
-        price_guessed=any([each.deployment.is_guess and each.charge.nanousd for each in outcome.attempts]),
+        price_guessed=any([guesses_in(each, timing.at) for each in outcome.attempts]),
         seconds=round(timing.seconds, 6),
         first_token_seconds=timing.first_token_seconds,
         overhead_seconds=round(max(0.0, timing.seconds - timing.waited), 6),

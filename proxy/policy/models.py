@@ -2,8 +2,9 @@
 
 import ssl
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
@@ -11,10 +12,11 @@ from proxy.core.dialects import DIALECTS, Dialect, dialect_of_host
 from proxy.core.errors import Refusal
 from proxy.core.lru import BoundedMap
 from proxy.policy import schema
-from proxy.policy.catalog import Listing, find_listing
+from proxy.policy.catalog import Listing, find_listing, find_relative
 from proxy.policy.document import PolicyError
-from proxy.policy.rates import Price, Rates, flat
-from proxy.policy.schema import Model, Policy, Rate, TokenPrice
+from proxy.policy.rates import Price
+from proxy.policy.schema import Model, Policy, Rate, TokenPrice, UnknownModels
+from proxy.policy.tariff import Tariff
 
 DEFAULT_CEILING = 131_072
 
@@ -60,16 +62,15 @@ class Deployment:
     upstream: Upstream
     settings: Model
     listing: Listing | None
-    fixed_price: Price | None
+    tariff: Tariff
+    is_priced: bool
     is_guess: bool
+    priced_like: str  # the listed model whose price is the guess, if one is
+    find_sibling: Callable[[str], "Deployment"]
 
     @property
     def key(self) -> str:
         return f"{self.upstream.name}/{self.name}"
-
-    @property
-    def is_priced(self) -> bool:
-        return self.fixed_price is not None or self.listing is not None
 
     @property
     def window(self) -> int | None:
@@ -79,16 +80,15 @@ class Deployment:
     def ceiling(self) -> int:
         return self.settings.max_output_tokens or min(self.window or DEFAULT_CEILING, DEFAULT_CEILING)
 
-    def price(self, now: float, tier: str = "") -> Price:
-        return self.fixed_price or (self.listing.price(now, tier) if self.listing else _FREE)
+    def price(self, now: float, tier: str = "", regional: bool = False) -> Price:
+        return self.tariff.price(now, tier, regional)
 
-
-def _flat(price: TokenPrice) -> Price:
-    extras = {"cached": price.cached_input, "cache_write": price.cache_write, "reasoning": price.reasoning}
-    return flat(Rates.per_million(price.input, price.output, **extras))
-
-
-_FREE = flat(Rates(0, 0, 0, 0, 0, 0, 0, 0, 0))
+    def sibling(self, name: str) -> "Deployment":
+        """A model that the provider brings into a call to this one, by the provider's name for it."""
+        if name in ("", self.name):
+            return self
+        other = self.find_sibling(name)
+        return self if self.listing and other.listing and self.listing.name == other.listing.name else other
 
 
 def _upstream(name: str, stated: schema.Upstream, environment: Mapping[str, str], folder: Path) -> Upstream:
@@ -126,6 +126,7 @@ class Models:
         upstreams = policy.upstreams or {name: schema.Upstream() for name in ("openai", "anthropic")}
         self.upstreams = {name: _upstream(name, stated, environment, folder) for name, stated in upstreams.items()}
         self._chains: BoundedMap[tuple[str, str], list[Deployment]] = BoundedMap(1000)
+        self._siblings: BoundedMap[tuple[str, str], Deployment] = BoundedMap(1000)
 
     def default(self, api: str) -> Upstream:
         for upstream in self.upstreams.values():
@@ -158,11 +159,32 @@ class Models:
             upstream = self.upstreams[settings.upstream]
         else:
             upstream = self.default(api) if listed or not inherited else inherited
+        return self._priced(alias, listed, upstream)
+
+    def _sibling(self, upstream: Upstream, name: str) -> Deployment:
+        if known := self._siblings.get((upstream.name, name)):
+            return known
+        for alias, model in self._policy.models.items():
+            if (model.name or alias) == name and model.upstream in (None, upstream.name):
+                return self._siblings.put((upstream.name, name), self._priced(alias, model, upstream))
+        return self._siblings.put((upstream.name, name), self._priced(name, None, upstream))
+
+    def _priced(self, alias: str, listed: Model | None, upstream: Upstream) -> Deployment:
+        settings, dialect, unknown = listed or Model(), upstream.dialect, self._policy.unknown_models
         name = settings.name or alias
-        listing = None if upstream.dialect.self_hosted else find_listing(name, upstream.dialect.catalog)
-        stated = settings.price or (None if listing else upstream.price)
-        price = stated or (None if listing else self._policy.unknown_models.price)
-        label = alias if listed else listing.name if listing else None
+        listing = None if dialect.self_hosted else find_listing(name, dialect.catalog)
+        relative = None if dialect.self_hosted or listing else find_relative(name, dialect.catalog)
+        price = settings.price or (None if listing else upstream.price)
+        is_guess, priced_like = not (price or listing), ""
+        if is_guess and relative and "unknown_models" not in self._policy.model_fields_set:
+            priced_like = relative.name
+        elif is_guess:  # even a model that we would refuse isn't free, if the provider brings it in
+            price = unknown.price or UnknownModels().price
         return Deployment(
-            alias, name, label, upstream, settings, listing, _flat(price) if price else None, price is not stated
-        )
+            alias, name, alias if listed else listing.name if listing else None, upstream, settings, listing,
+            Tariff(name, price, listing or relative, dialect, upstream.base_url),
+            is_priced=not is_guess or unknown.price is not None,
+            is_guess=is_guess,
+            priced_like=priced_like,
+            find_sibling=partial(self._sibling, upstream),
+        )  # fmt: skip

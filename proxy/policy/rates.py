@@ -2,10 +2,14 @@
 
 import math
 from decimal import Decimal
+from fractions import Fraction
 
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from proxy.core.chat import Usage
+
+_FEES = ("search", "file_search", "request")
 
 
 class Rates(Struct, frozen=True):
@@ -22,6 +26,10 @@ class Rates(Struct, frozen=True):
     audio_output: int
     search: int = 0
     request: int = 0
+    file_search: int = 0
+    image_input: int = 0
+    cached_image: int = 0
+    image_output: int = 0
 
     @classmethod
     def per_million(
@@ -38,6 +46,10 @@ class Rates(Struct, frozen=True):
         audio_output: Decimal | None = None,
         thousand_searches: Decimal | None = None,
         thousand_requests: Decimal | None = None,
+        thousand_file_searches: Decimal | None = None,
+        image_input: Decimal | None = None,
+        cached_image: Decimal | None = None,
+        image_output: Decimal | None = None,
     ) -> "Rates":
         """From USD a million tokens. A kind of token without a rate of its own costs what its parent kind does."""
 
@@ -58,21 +70,35 @@ class Rates(Struct, frozen=True):
             audio_output=pico(audio_output, output),
             search=pico(thousand_searches) * 1000,
             request=pico(thousand_requests) * 1000,
+            file_search=pico(thousand_file_searches) * 1000,
+            image_input=pico(image_input, input),
+            cached_image=pico(cached_image, cached, image_input, input),
+            image_output=pico(image_output, output),
         )
+
+    def times(self, multiple: Fraction) -> "Rates":
+        """Tiers and regions change what tokens cost, and leave fees alone."""
+        tokens = {name: math.ceil(rate * multiple) for name, rate in asdict(self).items() if name not in _FEES}
+        return replace(self, **tokens)
 
     def cost_nanousd(self, usage: Usage) -> int:
         fresh_audio = max(0, usage.audio_input - usage.cached_audio)
+        fresh_image = max(0, usage.image_input - usage.cached_image)
         pico = (
-            max(0, usage.input - usage.cached - usage.cache_write - fresh_audio) * self.input
-            + max(0, usage.cached - usage.cached_audio) * self.cached
+            max(0, usage.input - usage.cached - usage.cache_write - fresh_audio - fresh_image) * self.input
+            + max(0, usage.cached - usage.cached_audio - usage.cached_image) * self.cached
             + usage.cached_audio * self.cached_audio
             + fresh_audio * self.audio_input
             + max(0, usage.cache_write - usage.cache_write_long) * self.cache_write
             + usage.cache_write_long * self.cache_write_long
-            + max(0, usage.output - usage.reasoning - usage.audio_output) * self.output
+            + max(0, usage.output - usage.reasoning - usage.audio_output - usage.image_output) * self.output
             + usage.reasoning * self.reasoning
             + usage.audio_output * self.audio_output
+            + fresh_image * self.image_input
+            + usage.cached_image * self.cached_image
+            + usage.image_output * self.image_output
             + usage.searches * self.search
+            + usage.file_searches * self.file_search
             + self.request
         )
         return -(-pico // 1000)
@@ -85,6 +111,18 @@ class Price(Struct, frozen=True):
 
     def rates(self, input_tokens: int) -> Rates:
         return next(rates for above, rates in reversed(self.tiers) if input_tokens > above)
+
+    def times(self, multiple: Fraction) -> "Price":
+        return Price(tuple((above, rates.times(multiple)) for above, rates in self.tiers))
+
+    def with_fees(self, search: int, file_search: int) -> "Price":
+        """Only where it has none of its own."""
+        return Price(
+            tuple(
+                (above, replace(rates, search=rates.search or search, file_search=rates.file_search or file_search))
+                for above, rates in self.tiers
+            )
+        )
 
     def dearest(self, input_tokens: int, *, audio: bool, long_cache: bool) -> tuple[int, int]:
         """(nanodollars for at most this input, nanodollars an output token), whatever kinds the tokens are."""

@@ -45,7 +45,7 @@ class TokenPrice(Section):
     cached_input: Usd | None = None
     """For input read from the provider's cache. Default: `input`."""
     cache_write: Usd | None = None
-    """For input written to the provider's cache. Default: `input`."""
+    """For input written to the provider's cache. Default: `input`, times the provider's usual multiple."""
     reasoning: Usd | None = None
     """For reasoning tokens. Default: `output`."""
 
@@ -98,7 +98,8 @@ class Model(Section):
 
 class UnknownModels(Section):
     price: TokenPrice | None = Field(default_factory=lambda: TokenPrice(input=Decimal(15), output=Decimal(75)))
-    """The guess for a model without a price: $15 in, $75 out. `unknown_models: refuse` refuses such models."""
+    """The guess for a model without a price: $15 in, $75 out. `unknown_models: refuse` refuses such models.
+    Without this key, a new version of a listed model costs what its family's newest does."""
 
 
 def _refuse_means_no_price(value: Any) -> Any:

@@ -1,0 +1,21 @@
+"""Which parts of a charge rest on a guessed price."""
+
+from proxy.engine.outcome import Attempt
+
+MOST_LOGGED_GUESSES = 200  # callers choose the names in them
+
+
+def guesses_in(attempt: Attempt, at: float) -> list[str]:
+    """Each as a sentence for the log."""
+    usage, found = attempt.charge.usage, []
+    if not attempt.charge.nanousd or usage.reported_nanousd is not None:
+        return []
+    for part in (usage, *usage.extras):
+        model = attempt.deployment.sibling(part.model)
+        name = repr(model.name[:64])
+        if model.is_guess:
+            like = f"what {model.priced_like} does" if model.priced_like else "unknown_models.price"
+            found.append(f"{name} has no listed price, so it costs {like}; set its price under models")
+        for what in filter(None, (*model.tariff.unlisted(part, at), part.doubt)):
+            found.append(f"the price of {what} on {name} is not known, so it costs the most that may apply")
+    return found
