@@ -17,7 +17,7 @@ from proxy.budget.accounts import (
     window_of,
 )
 from proxy.budget.room import Balance
-from proxy.core.errors import STOP_CODES
+from proxy.core.errors import STOP_CODES, TOO_COSTLY
 from proxy.core.json import Json
 from proxy.core.money import NANO
 from proxy.guards.loops import WHAT
@@ -105,7 +105,7 @@ async def thread_rows(ledger: Ledger, conversation: str) -> list[Json]:
     while waiting:
         thread, parent, depth = waiting.pop()
         if thread.id not in rows:
-            code = thread.status if thread.status in STOP_CODES else None
+            code = thread.status if thread.status in (*STOP_CODES, TOO_COSTLY) else None
             rows[thread.id] = {
                 "id": thread.id, "parent": parent or None, "depth": depth, "kind": thread.kind,
                 "status": "stopped" if code else thread.status, "code": code, "steps": used[thread.id][0],

@@ -1,6 +1,6 @@
 """A request's history. Most of it was judged at earlier steps, so only what is read is decoded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from msgspec import Raw
@@ -31,9 +31,12 @@ class History:
         self._reach(start)
         return self._values[start - self._start :]
 
-    def media(self, start: int = 0) -> list[Attachment]:
-        self._reach(start)
-        return [each for turn in self._turns if turn.media and max(0, turn.item) >= start for each in turn.media]
+    def media(self) -> list[Attachment]:
+        return [each for turn in self.turns for each in turn.media]
+
+    def media_of(self, items: Container[int]) -> list[Attachment]:
+        """They must have been decoded. The instructions count with the first."""
+        return [each for turn in self._turns if turn.media and max(0, turn.item) in items for each in turn.media]
 
     @property
     def turns(self) -> list[Turn]:

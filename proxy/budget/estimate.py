@@ -1,15 +1,17 @@
 """The most that a request's input can be: what the provider has counted, and one token for each new byte."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from blake3 import blake3
 from msgspec import Struct
 from msgspec.structs import replace
 
+from proxy.apis.history import History
 from proxy.apis.request import Request
 from proxy.core.chat import Attachment, Reply
 from proxy.core.json import encode
@@ -29,9 +31,11 @@ _LARGER_IMAGES = {re.compile(r"gpt-(5\.[6-9]|[6-9])"): 36_000, re.compile("gpt-4
 
 _OPEN_END = 64  # bytes of closing brackets, after which the next step may extend the last item
 _MOST_OPEN_ITEMS = 32
+_ITEM_DIGEST_BYTES, _MOST_KEPT_ITEMS = 6, 1000
 _RECENT_REFERENCES = 16
 # Clients move these marks forward at every step; the text under them is unchanged.
 _CACHE_MARK = re.compile(rb',"(?:cache_control|prompt_cache_breakpoint)":(?:\{[^{}]{0,80}\}|true)')
+_PLAIN_TEXT_PART = frozenset({"type", "text", "cache_control"})
 
 
 class Prompt(Struct, frozen=True):
@@ -49,38 +53,47 @@ def prompt_bytes(request: Request) -> bytes:
     return _CACHE_MARK.sub(b"", encode([*fields, request.history.values()]))
 
 
+class _Size(NamedTuple):
+    """Of input that the provider has not counted."""
+
+    length: int
+    media_tokens: int
+    documents: int
+
+
 def measure(request: Request, deployment: Deployment, known: PromptState) -> Prompt:
     """Decodes only the items that the provider has not counted, and the last that it has."""
     history, fields, counted = request.history, request.body.fields, known.counted
-    closed, start = blake3(), 0
-    if counted is None or counted.deployment != deployment.key or request.references:
+    if counted and (counted.deployment != deployment.key or request.references):
         counted = None
-    elif counted.closed_items:
-        closed.update(b"".join(history.items[: counted.closed_items]))
-        if closed.digest(16) == counted.closed_digest and counted.closed_items < len(history.items):
-            start = counted.closed_items
-        else:
-            closed, counted = blake3(), None
-    marked = list(map(encode, history.values(start)))
-    items = [_CACHE_MARK.sub(b"", item) for item in marked]
-    text = prompt_bytes(request) if counted and counted.field_digests is None else b",".join(items)
-    media = history.media(start)
-    size, media_tokens, documents = len(text), _media_tokens(media, deployment), _documents(media)
-    if counted and _digest(text[: counted.open_length]) == counted.open_digest:
-        size, media_tokens = size - counted.open_length, media_tokens - counted.open_media_tokens
-        documents -= counted.open_documents
-    elif counted and not start:
-        return measure(request, deployment, replace(known, counted=None))
+    closed, start = _unchanged_start(history, counted)
+    values = history.values(start)
+    marked = list(map(encode, values))
+    items = list(map(_plainly_spelled, values, marked))
+    digests = [_digest(item)[:_ITEM_DIGEST_BYTES] for item in items]
+    before = counted.item_digests if counted else b""
+    split = max(0, len(before) - (counted.items - start) * _ITEM_DIGEST_BYTES) if counted else 0
+    fresh = _fresh(digests, before[split:])
+    media = history.media_of({start + at for at in fresh})
+    size = _Size(sum([len(items[at]) + 1 for at in fresh]), _media_tokens(media, deployment), _documents(media))
+    if counted and counted.field_digests is None:
+        size = _less_open_part(size, counted, prompt_bytes(request), is_whole=True)
+    elif counted and (last := counted.items - 1 - start) in fresh and before[-_ITEM_DIGEST_BYTES:] not in digests:
+        size = _less_open_part(size, counted, items[last])
 
     names, parts = request.api.prompt_fields, request.body.parts
-    digests = tuple([_digest(parts[name]) if name in parts else b"" for name in names])
-    before = (counted.field_digests or digests) if counted else [b""] * len(names)
-    changed = [encode(fields.get(name)) for name, old, new in zip(names, before, digests, strict=False) if old != new]
-    size += sum(map(len, changed))
-    tokens = (counted.tokens if counted else 0) + max(0, size + media_tokens) + TEMPLATE_TOKENS
+    field_digests = tuple([_digest(parts[name]) if name in parts else b"" for name in names])
+    old_digests = (counted.field_digests or field_digests) if counted else [b""] * len(names)
+    changed = [
+        encode(fields.get(name))
+        for name, old, new in zip(names, old_digests, field_digests, strict=False)
+        if old != new
+    ]
+    length, counted_tokens = size.length + sum(map(len, changed)), counted.tokens if counted else 0
+    tokens = counted_tokens + max(0, length + size.media_tokens) + TEMPLATE_TOKENS
     if changed:
         tokens += _tool_template_tokens(request)
-    unseen = documents > 0 or bool(request.stored_prompt and changed)
+    unseen = size.documents > 0 or bool(request.stored_prompt and changed)
     if request.references:
         unseen, tokens = unseen or not _knows_references(request, known), tokens + known.peak_tokens
     if not request.api.takes_batches:
@@ -88,22 +101,71 @@ def measure(request: Request, deployment: Deployment, known: PromptState) -> Pro
 
     # The last item stays open, and so does any recent one with a cache mark, as the mark will move.
     recent = range(max(0, len(items) - _MOST_OPEN_ITEMS), len(items))
-    closing = next((at for at in recent if items[at] != marked[at]), max(0, len(items) - 1))
+    closing = next((at for at in recent if _CACHE_MARK.search(marked[at])), max(0, len(items) - 1))
     closed.update(b"".join(history.items[start : start + closing]))
-    open_media = media and history.media(start + closing)
-    open_text = b",".join(items[closing:])[: None if _documents(open_media) else -_OPEN_END]  # its end may name a file
+    last_media = history.media_of({len(history.items) - 1})
+    open_text = b"".join(items[-1:])[: None if _documents(last_media) else -_OPEN_END]  # its end may name a file
     hints = b"".join([*marked, *changed, *[encode([key, fields[key]]) for key in fields if "cache" in key]])
     if counted and counted.field_digests is None:  # format 1 kept no such flag
         hints += request.body.raw
     long_cache = (b'"1h"' in hints or b'"12h"' in hints) and b"cache" in hints
     next_counted = Counted(
-        deployment.key, len(open_text), _digest(open_text), 0, _media_tokens(open_media, deployment),
-        _documents(open_media), start + closing, closed.digest(16), digests,
+        deployment.key, len(open_text), _digest(open_text), 0, _media_tokens(last_media, deployment),
+        _documents(last_media), start + closing, closed.digest(16), field_digests,
         audio=request.speaks or bool(counted and counted.audio) or any(each.kind == "audio" for each in media),
         long_cache=long_cache or bool(counted and counted.long_cache),
+        items=len(history.items),
+        item_digests=b"".join([before[:split], *digests])[-_MOST_KEPT_ITEMS * _ITEM_DIGEST_BYTES :],
     )  # fmt: skip
-    likely = (counted.tokens if counted else 0) + max(0, size - sum([len(each.data) for each in media])) // 4
-    return Prompt(request, tokens, likely, next_counted)
+    likely = counted_tokens + max(0, length - sum([len(each.data) for each in media])) // 4
+    prompt = Prompt(request, tokens, likely, next_counted)
+    if counted and not start:  # it may be far shorter now
+        return min(prompt, measure(request, deployment, replace(known, counted=None)), key=lambda each: each.bound)
+    return prompt
+
+
+def _unchanged_start(history: History, counted: Counted | None) -> tuple[blake3, int]:
+    """The items that are byte for byte as they were counted: their hash so far, and how many they are."""
+    if counted and 0 < counted.closed_items < len(history.items):
+        closed = blake3(b"".join(history.items[: counted.closed_items]))
+        if closed.digest(16) == counted.closed_digest:
+            return closed, counted.closed_items
+    return blake3(), 0
+
+
+def _plainly_spelled(item: Any, encoded: bytes) -> bytes:
+    """Without cache marks, and with a lone text part as a string. Neither changes its tokens."""
+    match item:
+        case {"content": [{"text": str(text)} as part]} if part.keys() <= _PLAIN_TEXT_PART:
+            encoded = encode(item | {"content": text})
+    return _CACHE_MARK.sub(b"", encoded)
+
+
+def _fresh(digests: Sequence[bytes], counted: bytes) -> Sequence[int]:
+    """The places of the items that were not counted, wherever the others have moved."""
+    if not counted:
+        return range(len(digests))
+    left, fresh = (
+        Counter([counted[at : at + _ITEM_DIGEST_BYTES] for at in range(0, len(counted), _ITEM_DIGEST_BYTES)]),
+        [],
+    )
+    for at, digest in enumerate(digests):
+        left[digest] -= 1
+        if left[digest] < 0:
+            fresh.append(at)
+    return fresh
+
+
+def _less_open_part(size: _Size, counted: Counted, text: bytes, *, is_whole: bool = False) -> _Size:
+    """For a client that has added to its last item. In format 1 the whole prompt was open."""
+    size = size._replace(length=len(text)) if is_whole else size
+    if _digest(text[: counted.open_length]) != counted.open_digest:
+        return size
+    return _Size(
+        size.length - counted.open_length,
+        size.media_tokens - counted.open_media_tokens,
+        size.documents - counted.open_documents,
+    )
 
 
 def _digest(data: Any) -> bytes:

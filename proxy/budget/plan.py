@@ -8,7 +8,7 @@ from proxy.budget.accounts import Cap
 from proxy.budget.dearest import dearest_cost
 from proxy.budget.estimate import Prompt
 from proxy.budget.room import LARGEST_FORECAST, LEAST_OPEN_ENDED, PARTS_OF_OWN_CAP, UNSPENT, Balance
-from proxy.core.errors import Refusal, Stop, Stopped
+from proxy.core.errors import TOO_COSTLY, Refusal, Stop, Stopped
 from proxy.policy.models import Deployment
 from proxy.policy.schema import ConversationLimits
 
@@ -146,4 +146,4 @@ def _too_costly(deployment: Deployment, key: str) -> Refusal:
     message = (
         f"loopfuse refused this call: it could cost more than a whole budget. Send less, or {_advice(deployment, key)}"
     )
-    return Refusal("request_too_costly", message, limit=key)
+    return Refusal(TOO_COSTLY, message, limit=key)

@@ -81,7 +81,8 @@ def show(remote: Remote, as_json: bool, id: str) -> None:
     for call in c["calls"]:
         tools, tokens = ", ".join(call["tools"]), (call["input_tokens"], call["output_tokens"])
         cost, took = "~" * call["estimated"] + money(call["cost_usd"]), f"{call['seconds']:.2f}s"
-        guards = filter(None, [call["code"], "repeats" * call["repeating"], *call["actions"], *call["findings"]])
+        actions = [f"{name} ({call['limit']})" if name == "truncated" else name for name in call["actions"]]
+        guards = filter(None, [call["code"], "repeats" * call["repeating"], *actions, *call["findings"]])
         rows.append(
             (
                 call["step"],

@@ -48,6 +48,7 @@ class Stopped(CallError):
 
 
 STOP_CODES = ("budget_exceeded", "step_limit", "time_limit", "loop_detected", "stopped_by_operator")
+TOO_COSTLY = "request_too_costly"
 
 
 def bad_request(message: str, code: str = "invalid_request", status: int = 400) -> Refusal:

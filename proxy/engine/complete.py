@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from proxy.budget.charge import charge_for, worst_case
 from proxy.budget.plan import Plan, Quote
 from proxy.core.actions import Actions
-from proxy.core.errors import CallError, Refusal, Stopped
+from proxy.core.chat import Reply
+from proxy.core.errors import CallError, Refusal, Stopped, busy
 from proxy.engine.adjustments import Adjustments
 from proxy.engine.holding import Holder
 from proxy.engine.interrupts import Watch
@@ -105,9 +106,8 @@ class Completion:
         sent_at, priced_at = services.clock.monotonic(), services.holds.ledger.now()
         without_steps = self._run.conversation.id if self._run.is_sub_agent else ""
         unanswered = self._holder.unanswered_tokens
-        hold.charge(
-            worst_case(quote, min(hold.output_tokens, unanswered or hold.output_tokens))
-        )  # until we know better
+        if_lost = min(hold.output_tokens, unanswered or hold.output_tokens)
+        hold.charge(worst_case(quote, if_lost))  # until we know better
         received = await services.send(order, client.watch)
         error = received.error
         result = error.kind.value if isinstance(error, Failure) else error.code if error else "ok"
@@ -124,7 +124,7 @@ class Completion:
             services.health.model(quote.deployment).quirks.learn_tier(charge.usage, quote, priced_at)
             return Attempt(
                 plan, services.model_label(quote.deployment), hold.request, hold.nanousd, result, reply,
-                charge, is_step, is_fallback, received.ran_away, our_limit * reply.truncated,
+                charge, is_step, is_fallback, received.ran_away, our_limit * _has_reached(reply, our_limit),
             )  # fmt: skip
 
         async def read_rest(stream: OpenStream, still_open: ExitStack) -> tuple[Attempt, bytes]:
@@ -204,6 +204,12 @@ class Completion:
     def candidates(self) -> Sequence[Deployment]:
         return self._tries.candidates()
 
+    def gives_way(self, deployment: Deployment) -> bool:
+        """The holds in the way may be its own unanswered calls, which are kept while we read on."""
+        if gives_way := self._services.health.model(deployment).is_silent and len(self.candidates()) > 1:
+            self._tries.congested(deployment, busy("the upstream is not answering", "timeouts.attempt"))
+        return gives_way
+
     async def _wait_for_place(self, plan: Plan, hold: Hold, has_fallback: bool) -> Place:
         return await self._queues.enter(plan, hold, self._gate(plan.quote.deployment), self.time_left(), has_fallback)
 
@@ -221,3 +227,8 @@ class Completion:
 def _lowered_by(plan: Plan, order: Order) -> str:
     by_policy = order.sending.limit == plan.quote.wanted != order.request.limit
     return "conversation.max_output_tokens_per_call" if by_policy else plan.bound_by
+
+
+def _has_reached(reply: Reply, limit: int) -> bool:
+    """A provider may also pause or filter a reply, long before its limit."""
+    return reply.truncated and (reply.usage is None or 2 * reply.usage.output >= limit)

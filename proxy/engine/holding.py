@@ -13,7 +13,7 @@ from proxy.budget.charge import UNANSWERED_TOKENS
 from proxy.budget.plan import Plan, Quote, plan_call, quote
 from proxy.budget.room import PARTS_OF_OWN_CAP, UNSPENT, HoldRequest, Limit
 from proxy.core.actions import Actions
-from proxy.core.errors import Refusal, Stopped, busy
+from proxy.core.errors import TOO_COSTLY, Refusal, Stopped, busy
 from proxy.engine.interrupts import Overdue, Watch
 from proxy.engine.outcome import Outcome
 from proxy.engine.question import Prompts, Question
@@ -21,11 +21,12 @@ from proxy.engine.services import COUNTING_PATHS, Order, Services
 from proxy.guards.limits import STEP_LIMIT, steps_before
 from proxy.guards.stops import operator_stop
 from proxy.guards.verdict import Run, Verdict
-from proxy.ledger.contract import LedgerUnavailable, total_name
+from proxy.ledger.contract import Found, LedgerUnavailable, Lookup, total_name
 from proxy.ledger.holds import Hold
 from proxy.ledger.lines import MOST_PASSES, Waiter
 from proxy.policy.models import Deployment
 from proxy.runs.conversation import MAIN
+from proxy.runs.state import unpack_prompt
 
 MAX_WAITING = 5000
 _WORTH_COUNTING = 500  # tokens by which the bound may be too high
@@ -38,6 +39,9 @@ class Asking(Protocol):
 
     def candidates(self) -> Sequence[Deployment]: ...
 
+    def gives_way(self, deployment: Deployment) -> bool:
+        """Whether a fallback is tried now, rather than waiting for room."""
+
     def time_left(self) -> float: ...
 
     def order(self, quote: Quote) -> Order: ...
@@ -45,6 +49,7 @@ class Asking(Protocol):
 
 class Holder:
     _recounted: tuple[Deployment, ...] = ()
+    _has_waited = False
 
     def __init__(
         self, services: Services, run: Run, verdict: Verdict, question: Question, prompts: Prompts, watch: Watch,
@@ -78,6 +83,8 @@ class Holder:
                         return replace(plan, bound_by=plan.bound_by or self._key_of(account)), hold
                     if not account or await self._recount(plan.quote.deployment, attempt):
                         continue
+                if attempt.gives_way(plan.quote.deployment):
+                    return None
                 await self._wait(waiter, account, request, attempt.time_left())
                 if attempt.candidates() != candidates:
                     return None
@@ -99,6 +106,7 @@ class Holder:
 
     async def _wait(self, waiter: Waiter, account: str, request: HoldRequest, seconds: float) -> None:
         self._actions.add("waited")
+        self._has_waited = True
         try:
             with self._watch.during(seconds if self._services.holds.waiting < MAX_WAITING else 0):
                 await waiter.wait(account, request, self.balances)
@@ -122,25 +130,30 @@ class Holder:
         return self._plan(candidates, ledger.now())
 
     async def _recount(self, deployment: Deployment, attempt: Asking) -> bool:
-        """Asks the provider once, and only if the answer could matter."""
+        """Looks for a better count, if it could matter. The provider is asked once."""
         prompt, quirks = self._prompts.of(deployment), self._services.health.model(deployment).quirks
-        request, count_input = prompt.request, self._services.count_input
-        if (
-            not count_input
-            or request.api.path not in COUNTING_PATHS
-            or request.references
-            or request.stored_prompt
-            or quirks.cannot_count
-            or deployment in self._recounted
-            or prompt.bound - prompt.likely_tokens < _WORTH_COUNTING
-        ):
+        request = prompt.request
+        if prompt.bound - prompt.likely_tokens < _WORTH_COUNTING or request.references or request.stored_prompt:
+            return False
+        if self._has_waited and await self._learn_late_count():
+            return True
+        if request.api.path not in COUNTING_PATHS or quirks.cannot_count or deployment in self._recounted:
             return False
         self._recounted += (deployment,)
-        tokens = await count_input(attempt.order(self._quote(deployment, self._run.now, None)), self._watch)
+        order = attempt.order(self._quote(deployment, self._run.now, None))
+        tokens = await self._services.count_input(order, self._watch)
         quirks.cannot_count = tokens == 0
         if tokens:
             self._prompts.recount(deployment, tokens)
         return bool(tokens)
+
+    async def _learn_late_count(self) -> bool:
+        """The hold that we waited for may have been the last step's, whose usage was still to come."""
+        self._has_waited, run = False, self._run
+        if run.is_new_thread or self._recounted:
+            return False
+        found = await self._services.holds.find(Lookup(run.conversation, thread=run.thread.id), fails_open=True)
+        return isinstance(found, Found) and self._prompts.learn(unpack_prompt(found.prompt))
 
     @property
     def unanswered_tokens(self) -> int | None:
@@ -198,9 +211,7 @@ class Holder:
     def _hold_request(self, plan: Plan, limits: Sequence[Limit], now: float) -> HoldRequest:
         quote, conversation = plan.quote, self._run.conversation
         if plan.most * max(quote.nanousd_per_token, quote.choices) > LARGEST_HOLD:
-            raise Refusal(
-                "request_too_costly", "loopfuse refused this call: its output limit times n is beyond reason."
-            )
+            raise Refusal(TOO_COSTLY, "loopfuse refused this call: its output limit times n is beyond reason.")
         total = day_name(now), total_name(conversation.agent, self._services.model_label(quote.deployment), "nanousd")
         return HoldRequest(
             next(_HOLD_IDS), conversation.id, limits, quote.input_nanousd, quote.prompt.bound, quote.nanousd_per_token,

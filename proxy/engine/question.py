@@ -39,6 +39,12 @@ class Prompts:
             self._prompts[deployment] = measure(trimmed.request if trimmed else self.request, deployment, self._known)
         return self._prompts[deployment]
 
+    def learn(self, known: PromptState) -> bool:
+        """Whether it is news."""
+        if is_news := known.counted != self._known.counted:
+            self._known, self._prompts = known, {}
+        return is_news
+
     def recount(self, deployment: Deployment, tokens: int) -> None:
         """Providers call their count an estimate, so a little is added."""
         prompt = self.of(deployment)

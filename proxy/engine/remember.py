@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from proxy.apis.api import ConversationApi
 from proxy.budget import estimate
 from proxy.budget.accounts import SUB_AGENTS
-from proxy.core.errors import Stopped
+from proxy.core.errors import TOO_COSTLY, Stopped
 from proxy.core.lru import BoundedMap
 from proxy.engine.marks import marks_for, open_calls_of
 from proxy.engine.outcome import Attempt, Outcome
@@ -53,7 +53,7 @@ def call(
     is_upgrade = is_format_1(conversation.state)
     new_status = "" if status == conversation.status else status
     new_state = pack(shared) if is_upgrade or shared != run.shared else b""
-    new_prompt = pack(prompt) if is_upgrade or prompt is not run.prompt else b""
+    new_prompt = pack(prompt) if is_upgrade or prompt != run.prompt else b""
     model = served.deployment.name if served and run.thread.kind != "side" else conversation.model
     conversation = replace(
         conversation, status=new_status, last_at=now, state=new_state, as_of=run.now if new_status or new_state else 0,
@@ -74,6 +74,8 @@ def _statuses(run: Run, verdict: Verdict, outcome: Outcome, action: Action | Non
     thread, conversation, reply, error = run.thread.status, run.conversation.status, outcome.reply, outcome.error
     if isinstance(error, Stopped):
         return error.code, error.code if stops.ends_conversation(run, error) else conversation
+    if error and error.code == TOO_COSTLY:  # it stops nothing, but most agents go no further
+        return error.code, error.code if speaks_for_conversation(run, verdict) else conversation
     if not reply or error or run.is_restart or reply.is_compaction:
         return thread, conversation
     if action is None:
@@ -105,7 +107,7 @@ def count(run: Run, verdict: Verdict, served: Attempt) -> Save:
     return Save(
         run.conversation.id,
         thread_id=run.thread.id,
-        prompt=b"" if prompt is run.prompt else pack(prompt),
+        prompt=b"" if prompt == run.prompt else pack(prompt),
         accounts=_accounts(run),
     )
 

@@ -109,4 +109,4 @@ class Services:
     summaries: BoundedMap[str, str]  # of dropped steps, so that each is paid for once
     returning_tools: BoundedMap[str, float]  # marks that we left for such tools, and when
     # Asks the provider for a request's input tokens. 0: it has no such route. None: it did not say this time.
-    count_input: Callable[[Order, Watch], Awaitable[int | None]] | None = None
+    count_input: Callable[[Order, Watch], Awaitable[int | None]]

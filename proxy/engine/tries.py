@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from proxy.core.errors import CallError, Refusal
+from proxy.core.errors import TOO_COSTLY, CallError, Refusal
 from proxy.engine.services import Services
 from proxy.policy.models import Deployment
 from proxy.policy.schema import Retries, Timeouts
@@ -37,7 +37,7 @@ class Tries:
                 self._health.model(deployment).breaker.release(self)
 
     def unaffordable(self, candidates: Sequence[Deployment], error: CallError) -> None:
-        if len(candidates) == len(self._all) or error.code not in ("budget_exceeded", "request_too_costly"):
+        if len(candidates) == len(self._all) or error.code not in ("budget_exceeded", TOO_COSTLY):
             raise error
         # A model that the budget covers is only out for now, which is no reason to stop the run.
         self.left.remove(candidates[0])

@@ -99,8 +99,9 @@ class Player:
         self._settings, self._now, self._clock = settings, now, _RecordedClock(now)
         holds, health = Holds(SqliteLedger(in_memory(), self._clock)), Health(self._clock, lambda deployment: None)
         self._services = Services(
-            self._clock, holds, health, self._send, lambda deployment: "", BoundedMap(1), BoundedMap(10_000)
-        )
+            self._clock, holds, health, self._send, lambda deployment: "", BoundedMap(1), BoundedMap(10_000),
+            self._count_input,
+        )  # fmt: skip
         self._runs = itertools.count()
         self.captured: dict[str | int, Result] = {}
 
@@ -133,6 +134,10 @@ class Player:
         is_routed = route and any(rule.alias == request.model for rule in self._settings.policy.routes)
         deployment = self._settings.models.chain(route if is_routed else request.model, request.api.name)[0]
         return price_of(usage, deployment, self._clock.time)
+
+    async def _count_input(self, order: Order, watch: Watch) -> int | None:
+        reply = self._exchange.reply
+        return (reply.usage.input or None) if reply and reply.usage else None
 
     async def _send(self, order: Order, watch: Watch) -> Received:
         request, reply = order.request, self._exchange.reply

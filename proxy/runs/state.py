@@ -102,7 +102,7 @@ class SharedState(Stored, frozen=True):
 
 
 class Counted(Stored, frozen=True):
-    """A prompt whose tokens the provider has counted. Its last items are open: a client may yet add to them."""
+    """A prompt whose tokens the provider has counted. Its last item is open: a client may yet add to it."""
 
     deployment: str
     open_length: int
@@ -115,6 +115,8 @@ class Counted(Stored, frozen=True):
     field_digests: tuple[bytes, ...] | None = None  # None in format 1, where the fields began the open part
     audio: bool = False
     long_cache: bool = False
+    items: int = 0
+    item_digests: bytes = b""  # of the latest, so that the count outlives a change to any one of them
 
 
 class PromptState(Stored, frozen=True):

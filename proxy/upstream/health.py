@@ -8,7 +8,7 @@ from proxy.core.clock import Clock
 from proxy.core.lru import BoundedMap
 from proxy.policy.models import Deployment, Upstream
 from proxy.upstream.breaker import Breaker
-from proxy.upstream.failures import TRANSIENT
+from proxy.upstream.failures import TRANSIENT, Kind
 from proxy.upstream.pacing import BackoffGate, RateGate
 from proxy.upstream.quirks import Quirks
 from proxy.upstream.retry import RetryBudget
@@ -18,6 +18,7 @@ from proxy.upstream.retry import RetryBudget
 class ModelHealth:
     breaker: Breaker = field(default_factory=Breaker)
     quirks: Quirks = field(default_factory=Quirks)
+    is_silent: bool = False  # its latest attempt timed out
 
 
 @dataclass
@@ -61,7 +62,8 @@ class Health:
         return health.gate
 
     def attempted(self, deployment: Deployment, result: str, seconds: float, caller: object) -> None:
-        breaker = self.model(deployment).breaker
+        model = self.model(deployment)
+        breaker, model.is_silent = model.breaker, result == Kind.TIMEOUT
         self.upstream(deployment.upstream).record(result in TRANSIENT, seconds)
         if result == "ok":
             breaker.succeeded()

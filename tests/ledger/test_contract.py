@@ -1,9 +1,10 @@
 """One contract, every store."""
 
 import pytest
+from msgspec.structs import replace
 
-from proxy.budget.room import Balance, HoldRequest, Limit
-from proxy.ledger.contract import LEASE_SECONDS, Counter, Lookup, Missed, Query, Records, Save, Settlement
+from proxy.budget.room import PARTS_OF_OWN_CAP, PARTS_OF_SHARED_BUDGET, Balance, HoldRequest, Limit
+from proxy.ledger.contract import LEASE_SECONDS, Amendment, Counter, Lookup, Missed, Query, Records, Save, Settlement
 from proxy.runs.conversation import Conversation, Mark, Probe, Thread
 from tests.support.proxies import NOON
 
@@ -32,12 +33,28 @@ async def test_a_hold_is_all_or_nothing_and_settles_once(ledger):
     assert await ledger.totals(["day", "other"]) == {"day": {"name": 700}, "other": {}}
 
 
-async def test_an_open_ended_hold_takes_all_when_alone_and_a_fiftieth_beside_others(ledger):
-    limit = Limit("a", max_nanousd=1_005_200)
-    assert (await ledger.hold(hold("alone", limit, most=10**9))).output_tokens == 100_510
+@pytest.mark.parametrize(("parts", "beside"), [(PARTS_OF_OWN_CAP, 12_490), (PARTS_OF_SHARED_BUDGET, 1990)])
+async def test_an_open_ended_hold_takes_half_when_alone_and_a_share_beside_others(ledger, parts, beside):
+    limit = Limit("a", max_nanousd=1_000_200, parts=parts)
+    assert (await ledger.hold(hold("alone", limit, most=10**9))).output_tokens == 50_000
     await ledger.settle(Settlement("alone"))
     await ledger.hold(hold("small", limit))
-    assert (await ledger.hold(hold("beside", limit, most=10**9))).output_tokens == 2000
+    assert (await ledger.hold(hold("beside", limit, most=10**9))).output_tokens == beside
+    assert (await ledger.hold(hold("floor", limit, least=60_000, most=10**9))).output_tokens == 60_000
+
+
+async def test_an_account_that_may_not_lower_a_hold_makes_it_wait(ledger):
+    own, shared = Limit("own", max_nanousd=2200, parts=8), Limit("shared", max_nanousd=1099, parts=0)
+    assert (await ledger.hold(hold("h", own, shared, most=500))).blocked_by == "shared"
+    assert (await ledger.hold(hold("h", own, replace(shared, max_nanousd=1100), most=500))).output_tokens == 100
+
+
+async def test_a_hold_can_leave_one_account_and_stay_in_the_others(ledger):
+    await ledger.hold(hold("h", Limit("open", max_holds=1), Limit("a")))
+    assert await ledger.amend(Amendment("h", (200, 15), leaves="open"))
+    assert await ledger.balances(["open", "a"]) == {"open": Balance(), "a": Balance(0, 0, 0, 200, 15, 1)}
+    await ledger.settle(Settlement("h", 7))
+    assert not await ledger.amend(Amendment("h", (0, 0)))
 
 
 async def test_large_amounts_stay_exact(ledger):
@@ -46,9 +63,11 @@ async def test_large_amounts_stay_exact(ledger):
     assert (await ledger.balances(["a"]))["a"].nanousd == 9 * 10**15 - 1
 
 
-async def test_a_dead_owners_holds_are_charged_and_a_live_ones_are_not(ledger, open_ledger, clock):
+async def test_only_a_dead_owners_holds_are_charged_and_it_may_correct_that_once(ledger, open_ledger, clock):
     other = await open_ledger()
-    await other.hold(hold("h", Limit("a")))
+    await other.hold(replace(hold("h", Limit("a")), if_lost=4))
+    await other.hold(hold("queued", Limit("a")))
+    await other.amend(Amendment("queued", (0, 0)))
     for _ in range(10):
         clock.time += 10
         assert await other.upkeep() + await ledger.upkeep() == 0
@@ -56,8 +75,13 @@ async def test_a_dead_owners_holds_are_charged_and_a_live_ones_are_not(ledger, o
     for _ in range(LEASE_SECONDS // 10 + 1):
         clock.time += 10
         charged += await ledger.upkeep()
-    await other.settle(Settlement("h", 50))
-    assert (charged, (await ledger.balances(["a"]))["a"]) == (200, Balance(200, 15))
+    assert (charged, (await ledger.balances(["a"]))["a"]) == (140, Balance(140, 9))
+    for _ in range(2):
+        await other.settle(Settlement("h", 50, 6, 1))
+    assert (await ledger.balances(["a"]), await ledger.totals(["day"])) == (
+        {"a": Balance(50, 6, 1)},
+        {"day": {"name": 50}},
+    )
     await other.close()
 
 

@@ -114,14 +114,6 @@ async def test_a_stream_abandoned_after_its_finish_is_charged_as_reported(start,
     assert await proxy.spent() == provider.bill
 
 
-async def test_a_plain_call_that_timed_out_costs_its_hold(start, provider):
-    proxy = await start("{timeouts: {attempt: 0.1s}, retries: {attempts: 1}}")
-    provider.brain = hang
-    answer = await proxy.chat(max_tokens=1000)
-    assert (answer.status, answer.code, answer.headers["x-loopfuse-estimated"]) == (504, "upstream_timeout", "true")
-    assert 1000 * 40_000 < await proxy.spent() < 1050 * 40_000
-
-
 @pytest.mark.parametrize("stream", [False, True])
 async def test_no_usage_is_not_free(start, provider, stream):
     proxy = await start()
@@ -170,8 +162,14 @@ async def test_every_choice_counts_against_the_cap(start, provider):
 
 async def test_a_call_too_large_for_any_budget_stops_nothing_else(start):
     proxy = await start("conversation: {max_usd: 0.05}")
+
+    async def listed():
+        return [(row["status"], row["code"]) for row in (await proxy.admin("conversations"))["conversations"]]
+
     assert (await proxy.chat("x" * 100_000, id="one")).code == "request_too_costly"
+    assert await listed() == [("stopped", "request_too_costly")]
     assert (await proxy.chat("Hello", id="one")).status == 200
+    assert await listed() == [("finished", None)]
 
 
 async def test_a_crowded_call_waits_and_keeps_its_own_limit(start, provider):

@@ -198,7 +198,7 @@ async def test_spellings_of_a_route_are_all_guarded(start, provider, path):
 )
 async def test_free_routes_pass(start, provider, route):
     assert (await (await start()).send(*route.split(), json={"model": "big"})).status == 200
-    assert f"{provider.seen[0].request.method} {provider.seen[0].request.path}" == route
+    assert [f"{seen.request.method} {seen.request.path}" for seen in provider.seen + provider.counted] == [route]
 
 
 async def test_paid_routes_are_refused_unless_listed(start, provider):

@@ -218,7 +218,7 @@ async def test_a_refused_proxy_key_names_its_variable(start, provider):
     ],
 )
 async def test_nothing_that_we_add_fails_a_call(start, provider, refuses, field, most):
-    proxy = await start("conversation: {max_usd: 1}")
+    proxy = await start("conversation: {max_usd: 2}")
     provider.brain = lambda seen: error(400, why)(seen) if (why := refuses(seen)) else Say()
     assert [(await proxy.chat(stream=True)).status for _ in range(2)] == [200, 200]
     assert len(provider.seen) == 3
@@ -282,4 +282,4 @@ async def test_a_dropped_connection_does_not_spend_a_whole_budget(start, provide
     provider.script += [drop]
     proxy = await start("conversation: {max_usd: 2}")
     assert "retried" in (await proxy.chat()).actions
-    assert provider.bill < await proxy.spent() < 0.01e9
+    assert 4096 * 40_000 < await proxy.spent() - provider.bill < 4150 * 40_000

@@ -30,8 +30,6 @@ class Stage(Provider):
         return any(text in seen.text for seen in self.calls.get(part, ()))
 
     def check(self, seen):
-        if seen.api == "count_tokens":
-            return lambda seen: web.json_response({"input_tokens": len(seen.raw) // 4})
         if seen.request.method != "POST":
             return lambda seen: web.Response(status=426 if "Upgrade" in seen.headers else 404)
 
