@@ -12,9 +12,9 @@ from proxy.apis.api import ConversationApi, Sending, StreamReader, messages_of, 
 from proxy.apis.chat_dialects import adapt_to_dialect
 from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
-from proxy.apis.openai_usage import read_usage, usage_in
+from proxy.apis.openai_usage import always_searches, read_usage, usage_in
 from proxy.apis.request import Body, Request
-from proxy.core.chat import NO_MEDIA, Reply, Role, ToolCall, Turn, Usage
+from proxy.core.chat import NO_MEDIA, ONE_SEARCH, Reply, Role, ToolCall, Turn, Usage
 from proxy.core.dialects import Dialect
 from proxy.core.json import Json, as_dict, as_dicts, as_json_text, as_text, encode, parse_reply
 
@@ -51,6 +51,8 @@ class Chat(ConversationApi):
             tier=as_text(fields.get("service_tier")),
             speaks="audio" in (optional(fields, "modalities", list) or ()),
             session=as_text(fields.get("session_id") or fields.get("litellm_session_id")),
+            paid_tools=ONE_SEARCH,
+            most_tool_calls=int(always_searches(model)),
         )  # fmt: skip
 
     def changes(self, request: Request, sending: Sending) -> Json:

@@ -12,7 +12,7 @@ from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
 from proxy.apis.messages_billing import most_searches, read_advisors, read_fallbacks, read_usage
 from proxy.apis.request import Body, Request
-from proxy.core.chat import Reply, ToolCall, Turn, Usage
+from proxy.core.chat import ONE_SEARCH, Reply, ToolCall, Turn, Usage
 from proxy.core.dialects import Dialect
 from proxy.core.json import Json, as_count, as_dict, as_dicts, as_json_text, as_text, encode, parse_reply
 
@@ -52,7 +52,8 @@ class Messages(ConversationApi):
             region=as_text(fields.get("inference_geo")),
             advisors=read_advisors(listed),
             fallbacks=read_fallbacks(fields),
-            most_searches=most_searches(listed),
+            paid_tools=ONE_SEARCH,
+            most_tool_calls=most_searches(listed),
         )  # fmt: skip
 
     def changes(self, request: Request, sending: Sending) -> Json:

@@ -4,12 +4,14 @@ from msgspec.structs import replace
 
 from proxy.apis.fields import wrong_type
 from proxy.apis.openai_usage import reported_cost
-from proxy.apis.request import SideCall
+from proxy.apis.request import MOST_SIDE_MODELS, SideCall
 from proxy.core.chat import Usage
 from proxy.core.dialects import Dialect
 from proxy.core.json import Json, as_count, as_dict, as_dicts, as_text
 
-_MOST_SIDE_CALLS = 16
+# Where the request sets no bound, one use of this length is held. The model's own limit would fill a small cap.
+_ADVICE_TOKENS = 8192
+_MOST_ADVICE_USES = 32  # a larger bound is held as this
 _DEFAULT_FALLBACK = "claude-opus-5"  # stands for whichever model `fallbacks: "default"` leads to
 
 
@@ -17,9 +19,8 @@ def read_advisors(tools: list[Json]) -> tuple[SideCall, ...]:
     return tuple(
         SideCall(
             as_text(tool.get("model")),
-            as_count(tool.get("max_tokens")) or None,
-            as_count(tool.get("max_uses")) or 1,
-            caches=bool(tool.get("caching")),
+            as_count(tool.get("max_tokens")) or _ADVICE_TOKENS,
+            min(as_count(tool.get("max_uses")) or 1, _MOST_ADVICE_USES),
         )
         for tool in _few(_of_kind(tools, "advisor_"), "tools")
     )
@@ -43,8 +44,8 @@ def _of_kind(tools: list[Json], prefix: str) -> list[Json]:
 
 
 def _few(entries: list[Json], field: str) -> list[Json]:
-    if len(entries) > _MOST_SIDE_CALLS:
-        raise wrong_type(field, f"an array that names at most {_MOST_SIDE_CALLS} models")
+    if len(entries) > MOST_SIDE_MODELS:
+        raise wrong_type(field, f"an array that names at most {MOST_SIDE_MODELS} models")
     return entries
 
 
@@ -64,10 +65,10 @@ def read_usage(usage: Json, dialect: Dialect) -> Usage | None:
         if kind == "advisor_message":
             extras.append(part)
         elif kind == "message" and fallback and part.model != fallback:
-            # Only some kinds of refusal are billed when they come before any output.
-            extras.append(replace(part, tier=tier, doubt="" if part.output else "an attempt that was declined"))
+            doubt = "" if part.output else "an attempt declined before any output may be free, but is charged"
+            extras.append(replace(part, tier=tier, doubt=doubt))
         elif kind not in ("message", "fallback_message", "compaction"):
-            extras.append(replace(part, tier=tier, doubt="an unknown kind of iteration"))
+            extras.append(replace(part, tier=tier, doubt="an iteration of an unknown kind is added to the totals"))
     return replace(
         totals,
         reasoning=min(totals.output, as_count(as_dict(usage.get("output_tokens_details")).get("thinking_tokens"))),

@@ -1,6 +1,7 @@
 """Usage as OpenAI's APIs and their imitators report it."""
 
 import math
+import re
 from decimal import Decimal
 from typing import Any
 
@@ -12,6 +13,12 @@ from proxy.core.money import NANO
 # Spellings, in the details of the input or directly under `usage`.
 _CACHE_READS = ("cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens", "cache_read_tokens")
 _CACHE_WRITES = ("cache_write_tokens", "cache_creation_input_tokens", "cache_creation_tokens")
+_SEARCH_MODEL = re.compile(r"gpt-.{1,12}-search-(preview|api)")
+
+
+def always_searches(model: str) -> bool:
+    """Such a model's fee is due on every call, and its usage doesn't show it."""
+    return bool(_SEARCH_MODEL.match(model))
 
 
 def usage_in(reply: Json) -> Json:
@@ -31,12 +38,10 @@ def read_usage(reply: Json, dialect: Dialect, inward: str = "prompt", outward: s
     read, written = as_dict(usage.get(f"{inward}_tokens_details")), as_dict(usage.get(f"{outward}_tokens_details"))
     cached, stored = _first_count(_CACHE_READS, read, usage), _first_count(_CACHE_WRITES, read, usage)
     surplus = max(0, as_count(usage.get("total_tokens")) - prompt - output) if prompt else 0
-    # Gateways to Claude may count cache tokens as Anthropic does: beside the prompt, not inside it.
-    is_claude = dialect.catalog == "anthropic" or "claude" in as_text(reply.get("model")).lower()
+    model = as_text(reply.get("model")).lower()
+    is_claude = dialect.catalog == "anthropic" or "claude" in model
     if is_claude or stored or "cache_read_input_tokens" in usage:
-        beside = min(surplus, stored)
-        if surplus == cached + stored or cached + stored > prompt + beside:
-            beside = cached + stored
+        beside = _cache_beside_prompt(prompt, cached, stored, surplus)
         prompt, surplus = prompt + beside, max(0, surplus - beside)
     # What only the total shows is thinking, as at Gemini. Claude counts that as output, so there it is a cache write.
     if is_claude and output:
@@ -50,11 +55,20 @@ def read_usage(reply: Json, dialect: Dialect, inward: str = "prompt", outward: s
         *map(as_dict, (*lifetimes, read.get("cache_creation"), usage.get("cache_creation"))),
     )
     return Usage(
-        prompt, output, cached, stored, long_lived, min(output, as_count(written.get("reasoning_tokens"))),
+        prompt, output, cached, stored, min(stored, long_lived), min(output, as_count(written.get("reasoning_tokens"))),
         audio, max(0, cached + audio - prompt), as_count(written.get("audio_tokens")),
+        searches=as_count(as_dict(usage.get("server_tool_use")).get("web_search_requests"))
+        or int(always_searches(model)),
         tier=as_text(reply.get("service_tier")),
         reported_nanousd=reported_cost(usage) if dialect.reports_cost else None,
     )  # fmt: skip
+
+
+def _cache_beside_prompt(prompt: int, cached: int, stored: int, surplus: int) -> int:
+    """Gateways to Claude may leave cache writes, or reads too, out of the prompt's count, as Anthropic does."""
+    writes_beside = min(surplus, stored)
+    both_beside = surplus == cached + stored or cached + stored > prompt + writes_beside
+    return cached + stored if both_beside else writes_beside
 
 
 def _first_count(names: tuple[str, ...], *places: Json) -> int:

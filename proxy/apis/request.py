@@ -4,13 +4,15 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw, Struct
 
-from proxy.apis.fields import optional
+from proxy.apis.fields import optional, wrong_type
 from proxy.apis.history import History
-from proxy.core.chat import Turn
+from proxy.core.chat import Turn, Usage
 from proxy.core.json import Json
 
 if TYPE_CHECKING:
     from proxy.apis.api import Api
+
+MOST_SIDE_MODELS = 16  # in one list, as each takes a look-up of its price
 
 
 class Body(Struct, frozen=True):
@@ -26,7 +28,6 @@ class SideCall(Struct, frozen=True):
     limit: int | None = None  # its own output limit
     uses: int = 1
     tier: str = ""
-    caches: bool = False  # it may write a cache of its own
     is_assumed: bool = False  # the provider will choose, and `model` is our guess
 
 
@@ -54,14 +55,23 @@ class Request(Struct, frozen=True):
     region: str = ""  # where the caller wants it run
     advisors: tuple[SideCall, ...] = ()
     fallbacks: tuple[SideCall, ...] = ()  # the provider's own, which it tries when a model declines
-    most_searches: int = 0  # where the request bounds them
-    most_file_searches: int = 0
+    paid_tools: tuple[Usage, ...] = ()  # one call of each of the provider's tools that has a fee
+    most_tool_calls: int = 0  # of those together; 0 where the request sets no bound
+    image_model: str = ""  # as its drawing tool names it
+
+    @property
+    def alternatives(self) -> list[str]:
+        """OpenRouter's fallbacks, of which only the one that answers is billed."""
+        named = optional(self.body.fields, "models", list) or []
+        if len(named) > MOST_SIDE_MODELS:
+            raise wrong_type("models", f"an array that names at most {MOST_SIDE_MODELS} models")
+        return list(map(str, named))
 
     @property
     def other_models(self) -> list[str]:
         """Those that the provider may run as well as `model`, or instead of it."""
-        routed = optional(self.body.fields, "models", list) or ()  # OpenRouter's fallbacks
-        return [*map(str, routed), *(call.model for call in self.advisors + self.fallbacks)]
+        named = [*self.alternatives, *(call.model for call in self.advisors + self.fallbacks), self.image_model]
+        return list(filter(None, named))
 
     @property
     def turns(self) -> list[Turn]:

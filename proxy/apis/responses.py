@@ -14,12 +14,12 @@ from proxy.apis import sse
 from proxy.apis.api import ConversationApi, Sending, StreamReader, read_content
 from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
-from proxy.apis.hosted_tools import most_calls, with_hosted_tools
+from proxy.apis.hosted_tools import image_model, paid_tools, with_hosted_tools
 from proxy.apis.openai_usage import read_usage
 from proxy.apis.request import Body, Request
 from proxy.core.chat import Reply, ToolCall, Turn, Usage
 from proxy.core.dialects import Dialect
-from proxy.core.json import Json, as_dict, as_dicts, as_json_text, as_text, encode, parse_reply, split_array
+from proxy.core.json import Json, as_count, as_dict, as_dicts, as_json_text, as_text, encode, parse_reply, split_array
 
 _NO_BACKGROUND = "loopfuse can't meter background responses. Send the call without 'background'."
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
@@ -59,8 +59,9 @@ class Responses(ConversationApi):
             stored_prompt=as_text(as_dict(fields.get("prompt")).get("id")),
             unmetered=_NO_BACKGROUND if optional(fields, "background", bool) else "",
             stored_conversation=bool(conversation),
-            most_searches=most_calls(fields, listed, "web_search"),
-            most_file_searches=most_calls(fields, listed, "file_search"),
+            paid_tools=paid_tools(listed),
+            most_tool_calls=as_count(fields.get("max_tool_calls")),
+            image_model=image_model(listed),
         )  # fmt: skip
 
     def changes(self, request: Request, sending: Sending) -> Json:

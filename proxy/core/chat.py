@@ -59,7 +59,10 @@ class Usage(Struct, frozen=True, gc=False):
     regional: bool = False  # it ran in a chosen region, which costs more
     model: str = ""  # whose rates apply, if not those of the model asked for
     extras: tuple["Usage", ...] = ()  # billed outside these totals: advice, declined attempts, drawn images
-    doubt: str = ""  # what we had to assume, where the report doesn't settle the bill
+    doubt: str = ""  # for the log: what we assumed, where the report doesn't settle the bill
+
+
+ONE_SEARCH = (Usage(searches=1),)
 
 
 class Reply(Struct, frozen=True):

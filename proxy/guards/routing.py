@@ -30,7 +30,8 @@ def choose(run: Run, verdict: Verdict) -> Verdict:
     verdict = replace(verdict, home=deployments[0].upstream, deployments=kept or deployments[:1])
     if request.unmetered:
         return verdict.refused(Refusal("unguarded_endpoint", request.unmetered))
-    return verdict if deployments[0].is_priced else verdict.refused(unpriced())
+    is_priced = all(deployments[0].sibling(name).is_priced for name in ("", *request.other_models))
+    return verdict if is_priced else verdict.refused(unpriced())
 
 
 def unpriced() -> Refusal:

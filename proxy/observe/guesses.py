@@ -16,6 +16,8 @@ def guesses_in(attempt: Attempt, at: float) -> list[str]:
         if model.is_guess:
             like = f"what {model.priced_like} does" if model.priced_like else "unknown_models.price"
             found.append(f"{name} has no listed price, so it costs {like}; set its price under models")
-        for what in filter(None, (*model.tariff.unlisted(part, at), part.doubt)):
-            found.append(f"the price of {what} on {name} is not known, so it costs the most that may apply")
+        for what in model.tariff.unlisted(part, at):
+            found.append(f"{what} has no listed price on {name}, so it costs the most that may apply")
+        if part.doubt:
+            found.append(f"on {name}, {part.doubt}")
     return found

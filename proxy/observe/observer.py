@@ -1,6 +1,7 @@
 """Handing each call's record to the log, the metrics, the ledger's history, alerts and the capture file."""
 
 import traceback
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -29,7 +30,7 @@ class Observer:
     def called(self, record: CallRecord, outcome: Outcome) -> None:
         self.metrics.called(record, outcome.attempts)
         if record.price_guessed:
-            self._log_new_guesses(outcome, record.at)
+            self._log_new_guesses(outcome.attempts, record.at)
         self.log.call(record)
         if (run := outcome.run) is None:  # a client that only tries a WebSocket goes on to make its call
             return None if record.status == 426 else self.history.count(record)
@@ -45,6 +46,7 @@ class Observer:
 
     def settled(self, record: CallRecord, estimated: Attempt, final: Attempt) -> None:
         self.metrics.charged(record.agent, final)
+        self._log_new_guesses([final], record.at)
         self.history.correct(record, estimated.charge.usage, final.charge.usage)
         self.log.say(
             "settled",
@@ -52,8 +54,8 @@ class Observer:
             + ("still an estimate" if final.charge.estimated else f"not {dollars(estimated.charge.nanousd)}"),
         )
 
-    def _log_new_guesses(self, outcome: Outcome, at: float) -> None:
-        for attempt in outcome.attempts:
+    def _log_new_guesses(self, attempts: Sequence[Attempt], at: float) -> None:
+        for attempt in attempts:
             for guess in guesses_in(attempt, at):
                 if guess not in self._logged_guesses and len(self._logged_guesses) < MOST_LOGGED_GUESSES:
                     self._logged_guesses.add(guess)

@@ -55,5 +55,5 @@ class Caller(Struct, frozen=True, dict=True):
         agent = self.profile.agent
         if agent and agent.models and not any(fnmatchcase(model, glob) for glob in agent.models):
             key = f"agents.{self.profile.name}.models"
-            message = f"This agent may not use that model. See {key} in the policy."
+            message = f"This agent may not use the model {model[:64]!r}. See {key} in the policy."
             raise Refusal("model_not_allowed", message, limit=key, status=403)

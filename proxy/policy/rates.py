@@ -1,6 +1,7 @@
 """Usage to money."""
 
 import math
+from collections.abc import Collection
 from decimal import Decimal
 from fractions import Fraction
 
@@ -10,6 +11,11 @@ from msgspec.structs import asdict, replace
 from proxy.core.chat import Usage
 
 _FEES = ("search", "file_search", "request")
+# Kinds of token that may cost more than plain input or output.
+_DEARER_THAN = {
+    "cache_write": "input", "cache_write_long": "input", "audio_input": "input", "image_input": "input",
+    "reasoning": "output", "audio_output": "output", "image_output": "output",
+}  # fmt: skip
 
 
 class Rates(Struct, frozen=True):
@@ -115,6 +121,21 @@ class Price(Struct, frozen=True):
     def times(self, multiple: Fraction) -> "Price":
         return Price(tuple((above, rates.times(multiple)) for above, rates in self.tiers))
 
+    def scaled_to(self, stated: Rates, exact: Collection[str]) -> "Price":
+        """The stated rates, with this price's fees and surcharges. The kinds in `exact` get no surcharge."""
+        base = asdict(self.rates(0))
+        plain = asdict(stated) | {fee: base[fee] for fee in _FEES}
+        for kind, parent in _DEARER_THAN.items():
+            if kind.removesuffix("_long") not in exact:
+                plain[kind] = _raised(plain[parent], base[kind], base[parent])
+        tiers = [(above, asdict(rates)) for above, rates in self.tiers]
+        return Price(
+            tuple(
+                (above, Rates(**{kind: _raised(rate, own[kind], base[kind]) for kind, rate in plain.items()}))
+                for above, own in tiers
+            )
+        )
+
     def with_fees(self, search: int, file_search: int) -> "Price":
         """Only where it has none of its own."""
         return Price(
@@ -137,6 +158,11 @@ class Price(Struct, frozen=True):
                 if audio:
                     per_input, per_output = max(per_input, rates.audio_input), max(per_output, rates.audio_output)
         return -(-(input_tokens * per_input + fee) // 1000), -(-per_output // 1000)
+
+
+def _raised(rate: int, dear: int, usual: int) -> int:
+    """As `dear` is above `usual`."""
+    return -(-rate * dear // usual) if dear > usual > 0 else rate
 
 
 def flat(rates: Rates) -> Price:

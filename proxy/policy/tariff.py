@@ -5,8 +5,6 @@ from decimal import Decimal
 from fractions import Fraction
 from urllib.parse import urlsplit
 
-from msgspec.structs import replace
-
 from proxy.core.chat import Usage
 from proxy.core.dialects import Dialect
 from proxy.policy.catalog import PERIOD_SECONDS, Listing
@@ -14,18 +12,23 @@ from proxy.policy.rates import Price, Rates, flat
 from proxy.policy.schema import TokenPrice
 
 _STANDARD_TIERS = frozenset({"", "auto", "default", "standard", "standard_only", "on_demand"})
-# For a tier without a listed price: the most that any model charges for it, as a multiple of the standard price.
-_TIER_MULTIPLES = {"flex": Fraction(1), "batch": Fraction(1), "priority": Fraction(5, 2), "fast": Fraction(5, 2)}
+# For a tier without a listed price: the most that OpenAI or Anthropic asks for it, as a multiple of the standard price.
+_TIER_MULTIPLES = dict.fromkeys(("flex", "batch", "scale"), Fraction(1)) | dict.fromkeys(
+    ("priority", "fast"), Fraction(5, 2)
+)
 _DEAREST_MULTIPLE = Fraction(6)
 _REGIONAL_MULTIPLE = Fraction(11, 10)
 _OLDER_THAN_REGIONAL_PRICES = re.compile(r"gpt-[34]|gpt-5(\.[123])?(-|$)|gpt-image-1|o[134](-|$)|text-embedding-")
 # Picodollars a call, for a model that lists no such fee.
 _SEARCH_FEE, _FILE_SEARCH_FEE = 25 * 10**9, 25 * 10**8
-_CLAUDE_PROPORTIONS = Rates.per_million(Decimal(1), Decimal(5), cache_write=Decimal("1.25"))
+_CLAUDE_PROPORTIONS = flat(
+    Rates.per_million(Decimal(1), Decimal(5), cache_write=Decimal("1.25"), thousand_searches=Decimal(10))
+)
+_NO_PROPORTIONS = flat(Rates.per_million(Decimal(1), Decimal(1)))
 
 
 class Tariff:
-    """A stated price wins. The listing then still says how much dearer a tier or a cache write is."""
+    """A stated price wins. The listing then still says how much dearer a tier, a long prompt or a cache write is."""
 
     def __init__(
         self, model: str, stated: TokenPrice | None, listing: Listing | None, dialect: Dialect, base_url: str
@@ -61,12 +64,14 @@ class Tariff:
         return found
 
     def _special(self, tier: str) -> str:
-        return "" if tier in _STANDARD_TIERS or self._self_hosted else tier[:32]
+        tier = tier[:32].lower()
+        return "" if tier in _STANDARD_TIERS or self._self_hosted else tier
 
     def _at_tier(self, now: float, tier: str) -> Price:
         listing = self._listing
         listed = listing.price(now) if listing else None
-        standard = self._from_stated(self._stated, listed) if self._stated else listed or _FREE
+        standard = self._from_stated(self._stated, listed) if self._stated else listed
+        assert standard
         if not tier:
             return standard
         if not (listing and listed and listing.has_tier(now, tier)):
@@ -79,15 +84,7 @@ class Tariff:
         return standard.times(max(Fraction(dear, plain) for dear, plain in pairs if plain))
 
     def _from_stated(self, stated: TokenPrice, listed: Price | None) -> Price:
+        like = listed or (_CLAUDE_PROPORTIONS if self.is_claude else _NO_PROPORTIONS)
         extras = {"cached": stated.cached_input, "cache_write": stated.cache_write, "reasoning": stated.reasoning}
         rates = Rates.per_million(stated.input, stated.output, **extras)
-        like = listed.rates(0) if listed else _CLAUDE_PROPORTIONS if self.is_claude else None
-        if like is None:
-            return flat(rates)
-        if stated.cache_write is None and like.input:
-            short, long = (-(-rates.input * rate // like.input) for rate in (like.cache_write, like.cache_write_long))
-            rates = replace(rates, cache_write=short, cache_write_long=long)
-        return flat(replace(rates, search=like.search, file_search=like.file_search))
-
-
-_FREE = flat(Rates.per_million(Decimal(0), Decimal(0)))
+        return like.scaled_to(rates, exact=[name for name, usd in extras.items() if usd is not None])
