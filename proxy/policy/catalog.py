@@ -1,20 +1,17 @@
-"""Published prices, from the data bundled with genai-prices."""
+"""Published prices, from the data of genai-prices."""
 
-import re
 from datetime import UTC, datetime
 from decimal import Decimal
-from functools import lru_cache
 
 from genai_prices.data_snapshot import find_provider_by_id, get_snapshot
 from genai_prices.types import ModelInfo, ModelPrice, Provider, TieredPrices
 
+from proxy.policy.families import family_and_version
 from proxy.policy.rates import Price, Rates
 
 # Published rates change on the hour or half hour, so a price resolved once serves that long.
 PERIOD_SECONDS = 1800
 _OTHER_NAME = {"fast": "priority", "priority": "fast"}  # one tier, which a model may list under either
-_SNAPSHOT = re.compile(r"[-@](\d{8}|\d{4}-\d\d-\d\d|latest)$")
-_VERSION = re.compile(r"\d+(?:[.-]\d+)*(?![a-z\d])")  # not a size, such as 70b
 _LONGEST_NAME = 128
 
 
@@ -50,49 +47,65 @@ class Listing:
         return self._prices[key]
 
 
-def find_listing(model: str, provider_id: str | None) -> Listing | None:
-    """Looks under the provider if one is named, else under whichever vendor the name suggests."""
-    # The library's own look-up caches every miss without bound, and callers choose these names.
-    name = model.lower().removeprefix("models/")
-    provider = _provider(name, provider_id)
-    found = provider.find_model(name, all_providers=get_snapshot().providers) if provider else None
-    if found is None or found.get_prices(datetime.now(UTC)).input_mtok is None:
-        # An entry without token rates is either free, and says so in its name, or of no use to a cap.
-        return Listing(found) if found and name.endswith(":free") else None
-    return Listing(found)
+class Catalog:
+    """Downloaded data, if there is any, and the bundled data for the models that it lacks."""
 
+    def __init__(self, downloaded: list[Provider] | None = None) -> None:
+        self._downloaded = downloaded or []
+        self._families: dict[str, dict[str, ModelInfo]] = {}
 
-def find_relative(model: str, provider_id: str | None) -> Listing | None:
-    """The newest listed model whose name differs from this one only in its version."""
-    name = model.lower().removeprefix("models/")
-    if len(name) > _LONGEST_NAME:
+    def listing(self, model: str, provider_id: str | None) -> Listing | None:
+        """Looks under the provider if one is named, else under whichever vendor the name suggests."""
+        # The library's own look-up caches every miss without bound, and callers choose these names.
+        name = _plain(model)
+        for providers in self._sources():
+            provider = _provider(providers, name, provider_id)
+            found = provider.find_model(name, all_providers=providers) if provider else None
+            # An entry without token rates is either free, and says so in its name, or of no use to a cap.
+            if found and (_has_rates(found) or name.endswith(":free")):
+                return Listing(found)
         return None
-    provider, (family, version) = _provider(name, provider_id), _family_and_version(name)
-    for id in (provider.id, *(provider.fallback_model_providers or ())) if provider and version else ():
-        if newest := _newest_of_families(id).get(family):
-            return Listing(newest)
-    return None
+
+    def relative(self, model: str, provider_id: str | None) -> Listing | None:
+        """The newest listed model whose name differs from this one only in its version."""
+        name = _plain(model)
+        named = family_and_version(name) if len(name) <= _LONGEST_NAME else None
+        provider = next(filter(None, (_provider(each, name, provider_id) for each in self._sources())), None)
+        if named and provider:
+            for id in (provider.id, *(provider.fallback_model_providers or ())):
+                if newest := self._newest_of_families(id).get(named[0]):
+                    return Listing(newest)
+        return None
+
+    def _sources(self) -> tuple[list[Provider], ...]:
+        return self._downloaded, get_snapshot().providers
+
+    def _newest_of_families(self, provider_id: str) -> dict[str, ModelInfo]:
+        if provider_id not in self._families:
+            providers = [each for source in reversed(self._sources()) for each in source if each.id == provider_id]
+            models = [model for each in providers for model in each.models if len(model.id) <= _LONGEST_NAME]
+            named = [(*name, model) for model in models if (name := family_and_version(model.id.lower()))]
+            named.sort(key=lambda each: each[1])
+            self._families[provider_id] = {family: model for family, _, model in named if _has_rates(model)}
+        return self._families[provider_id]
 
 
-def _provider(name: str, provider_id: str | None) -> Provider | None:
-    providers = get_snapshot().providers
+BUNDLED = Catalog()
+find_listing = BUNDLED.listing
+
+
+def _plain(model: str) -> str:
+    return model.lower().removeprefix("models/")
+
+
+def _has_rates(model: ModelInfo) -> bool:
+    return model.get_prices(datetime.now(UTC)).input_mtok is not None
+
+
+def _provider(providers: list[Provider], name: str, provider_id: str | None) -> Provider | None:
     if provider_id:
         return find_provider_by_id(providers, provider_id)
     return next((p for p in providers if p.model_match and p.model_match.is_match(name)), None)
-
-
-def _family_and_version(name: str) -> tuple[str, tuple[int, ...]]:
-    name = _SNAPSHOT.sub("", name)
-    version = tuple(int(number) for found in _VERSION.findall(name) for number in re.split("[.-]", found))
-    return "-".join(filter(None, _VERSION.sub("", name).split("-"))), version
-
-
-@lru_cache
-def _newest_of_families(provider_id: str) -> dict[str, ModelInfo]:
-    provider, now = _provider("", provider_id), datetime.now(UTC)
-    priced = [model for model in provider.models if model.get_prices(now).input_mtok is not None] if provider else []
-    named = sorted(((*_family_and_version(model.id.lower()), model) for model in priced), key=lambda each: each[1])
-    return {family: model for family, version, model in named if version}
 
 
 def _convert(prices: ModelPrice) -> Price:

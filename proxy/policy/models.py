@@ -12,13 +12,14 @@ from proxy.core.dialects import DIALECTS, Dialect, dialect_of_host
 from proxy.core.errors import Refusal
 from proxy.core.lru import BoundedMap
 from proxy.policy import schema
-from proxy.policy.catalog import Listing, find_listing, find_relative
+from proxy.policy.catalog import BUNDLED, Catalog, Listing
 from proxy.policy.document import PolicyError
 from proxy.policy.rates import Price
 from proxy.policy.schema import Model, Policy, Rate, TokenPrice, UnknownModels
 from proxy.policy.tariff import Tariff
 
 DEFAULT_CEILING = 131_072
+_LONGEST_NAME = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +88,7 @@ class Deployment:
         """A model that the provider brings into a call to this one, by the provider's name for it."""
         if name in ("", self.name):
             return self
-        other = self.find_sibling(name)
+        other = self.find_sibling(name[:_LONGEST_NAME])
         return self if self.listing and other.listing and self.listing.name == other.listing.name else other
 
 
@@ -106,11 +107,11 @@ def _upstream(name: str, stated: schema.Upstream, environment: Mapping[str, str]
         raise PolicyError(f"upstreams.{name}.ca_file: can't read {stated.ca_file} ({error.strerror})") from None
     return Upstream(
         name, base_url, dialect, stated.apis or dialect.apis, stated.api_key_env, key, stated.price,
-        stated.rate, stated.headers, tls, _proxy_for(base_url, environment),
+        stated.rate, stated.headers, tls, proxy_for(base_url, environment),
     )  # fmt: skip
 
 
-def _proxy_for(url: str, environment: Mapping[str, str]) -> str | None:
+def proxy_for(url: str, environment: Mapping[str, str]) -> str | None:
     """Resolved once here, as aiohttp's own `trust_env` would look again, in a thread, for every call."""
     proxies = {
         name[:-6].lower(): value for name, value in sorted(environment.items()) if name.lower().endswith("_proxy")
@@ -125,6 +126,11 @@ class Models:
         self._policy = policy
         upstreams = policy.upstreams or {name: schema.Upstream() for name in ("openai", "anthropic")}
         self.upstreams = {name: _upstream(name, stated, environment, folder) for name, stated in upstreams.items()}
+        self.use(BUNDLED)
+
+    def use(self, catalog: Catalog) -> None:
+        """Calls in flight keep the prices that they were held at."""
+        self._catalog = catalog
         self._chains: BoundedMap[tuple[str, str], list[Deployment]] = BoundedMap(1000)
         self._siblings: BoundedMap[tuple[str, str], Deployment] = BoundedMap(1000)
 
@@ -172,8 +178,8 @@ class Models:
     def _priced(self, alias: str, listed: Model | None, upstream: Upstream) -> Deployment:
         settings, dialect, unknown = listed or Model(), upstream.dialect, self._policy.unknown_models
         name = settings.name or alias
-        listing = None if dialect.self_hosted else find_listing(name, dialect.catalog)
-        relative = None if dialect.self_hosted or listing else find_relative(name, dialect.catalog)
+        listing = None if dialect.self_hosted else self._catalog.listing(name, dialect.catalog)
+        relative = None if dialect.self_hosted or listing else self._catalog.relative(name, dialect.catalog)
         price = settings.price or (None if listing else upstream.price)
         is_guess, priced_like = not (price or listing), ""
         if is_guess and relative and "unknown_models" not in self._policy.model_fields_set:

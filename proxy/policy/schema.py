@@ -15,6 +15,7 @@ from proxy.policy.values import (
     Name,
     OneOrMany,
     Share,
+    SwitchOrUrl,
     Usd,
     VariableName,
 )
@@ -45,7 +46,7 @@ class TokenPrice(Section):
     cached_input: Usd | None = None
     """For input read from the provider's cache. Default: `input`."""
     cache_write: Usd | None = None
-    """For input written to the provider's cache. Default: `input`, times the provider's usual multiple."""
+    """For input written to the provider's cache. Default: `input`, plus the provider's surcharge."""
     reasoning: Usd | None = None
     """For reasoning tokens. Default: `output`."""
 
@@ -331,6 +332,8 @@ class Policy(Rules):
     unknown_models: Annotated[
         UnknownModels, BeforeValidator(_refuse_means_no_price, json_schema_input_type=UnknownModels | Literal["refuse"])
     ] = Field(default_factory=UnknownModels)
+    price_updates: SwitchOrUrl = False
+    """`true`, or a URL: download the price data daily. See [Prices](prices.md#updates)."""
     budgets: Annotated[tuple[Budget, ...], OneOrMany] = Field(
         default_factory=lambda: (Budget(name="daily", max_usd=Decimal(100)),)
     )

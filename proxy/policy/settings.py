@@ -11,10 +11,11 @@ from dotenv import dotenv_values
 from proxy.core.dialects import dialect_of_host
 from proxy.policy.document import PolicyError
 from proxy.policy.load import parse_policy, read_policy_file
-from proxy.policy.models import Models
+from proxy.policy.models import Models, proxy_for
 from proxy.policy.schema import Agent, Budget, Policy, Rules, TokenPrice, Upstream, Webhook, overridden
 
 NO_AGENT = "default"
+PUBLISHED_PRICES = "https://genai-prices.pydantic.dev/v1/prices"
 _SHORTEST_SECRET = 8  # a placeholder such as "none" is no secret, and must not be cut out of replies
 
 
@@ -43,6 +44,8 @@ class Settings:
     def __init__(self, policy: Policy, environment: Mapping[str, str], folder: Path) -> None:
         self.policy = policy
         self.models = Models(policy, environment, folder)
+        self.price_url = PUBLISHED_PRICES if policy.price_updates is True else policy.price_updates or ""
+        self.price_proxy = proxy_for(self.price_url, environment)
         shared = tuple(("", budget) for budget in policy.budgets)
         self.default = Profile(NO_AGENT, policy, shared)
         self.agents: dict[str, Profile] = {}

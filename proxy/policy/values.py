@@ -1,11 +1,12 @@
 """Amounts, counts, shares and durations as people type them."""
 
 import re
+from contextlib import suppress
 from decimal import Decimal
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, TypeAdapter, ValidationError, WithJsonSchema
 
 MAX_USD = 9_000_000  # in nanodollars this is still exact in the doubles that Redis scripts count with
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?"
@@ -114,6 +115,16 @@ def _positive(seconds: float) -> float:
     return seconds
 
 
+def _switch_or_url(value: object) -> bool | str:
+    with suppress(ValidationError):
+        return TypeAdapter(bool).validate_python(value)
+    with suppress(ValueError):
+        parts = urlsplit(url := str(value).strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    raise ValueError("expected true, false, or a URL that starts with https://")
+
+
 def _as_list(value: object) -> object:
     if value is None or value == "":
         return []
@@ -126,6 +137,7 @@ Count = Annotated[int, BeforeValidator(parse_count), _NUMBER_OR_TEXT]
 Share = Annotated[float, BeforeValidator(parse_share), _NUMBER_OR_TEXT]
 Delay = Annotated[float, BeforeValidator(parse_duration), _NUMBER_OR_TEXT]
 Duration = Annotated[Delay, AfterValidator(_positive)]
+SwitchOrUrl = Annotated[bool | str, BeforeValidator(_switch_or_url)]
 BaseUrl = Annotated[str, BeforeValidator(parse_base_url)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 Name = Annotated[str, AfterValidator(_name)]

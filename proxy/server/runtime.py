@@ -19,6 +19,7 @@ from proxy.observe.log import Log
 from proxy.observe.observer import Observer
 from proxy.policy.models import Deployment
 from proxy.policy.settings import Settings
+from proxy.server.price_updates import PriceUpdates
 from proxy.upstream.client import new_session
 from proxy.upstream.health import Health
 
@@ -32,6 +33,7 @@ class Runtime:
             Observer(ledger, clock, log),
         )
         self.session = new_session()
+        self.prices = PriceUpdates(settings, self.session, clock, log)
         self.services = Services(
             clock, self.holds, self.health, partial(send, self.session, clock), self.observer.metrics.model_label,
             BoundedMap(1000), BoundedMap(10_000), partial(count_input, self.session),
@@ -45,6 +47,7 @@ class Runtime:
 
     def use(self, settings: Settings) -> None:
         self.settings = settings
+        self.prices.use(settings)
         for agent in (settings.default.name, *settings.agents):
             self.observer.metrics.expect_agent(agent)
 
@@ -52,6 +55,8 @@ class Runtime:
         await self.upkeep()
         self.every(0.2, self._flush_lines)
         self.every(1, self.upkeep)
+        await self.prices.poll()
+        self.every(1, self.prices.poll)
 
     def every(self, seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
         async def repeat() -> None:
@@ -126,6 +131,7 @@ class Runtime:
         if self.holds.owed:
             self.log.say("error", "the ledger is away, so some calls will be charged as unanswered")
         await self.observer.alerts.close()
+        await self.prices.close()
         await self.session.close()
         await self.ledger.close()
         self.observer.flush(wait=True)
