@@ -20,6 +20,10 @@ class Charge(Struct, frozen=True, gc=False):
     nanousd: int = 0
     estimated: bool = False
 
+    @property
+    def tokens(self) -> int:
+        return sum([part.input + part.output for part in (self.usage, *self.usage.extras)])
+
 
 def price_of(usage: Usage, deployment: Deployment, at: float) -> int:
     if usage.reported_nanousd is not None:
@@ -33,6 +37,15 @@ def price_of(usage: Usage, deployment: Deployment, at: float) -> int:
 def worst_case(quote: Quote, output_tokens: int) -> Charge:
     usage = Usage(quote.prompt.bound, output_tokens * quote.choices)
     return Charge(usage, quote.input_nanousd + output_tokens * quote.nanousd_per_token, estimated=True)
+
+
+def estimate(quote: Quote, output_tokens: int, at: float) -> Charge:
+    """At the plain rates of the tier asked for. The hold also covers fees and surcharges that may never arise."""
+    worst = worst_case(quote, output_tokens)
+    if quote.prompt.counted.audio:  # we can't tell which tokens are sound
+        return worst
+    usage = replace(worst.usage, tier=quote.prompt.request.tier)
+    return replace(worst, nanousd=min(worst.nanousd, price_of(usage, quote.deployment, at)))
 
 
 def charge_for(
@@ -54,4 +67,4 @@ def charge_for(
     if reply.usage and reply.usage.input:  # a stream may report its input before it is cut
         usage = replace(reply.usage, output=output * quote.choices, reported_nanousd=None)
         return Charge(usage, min(price_of(usage, quote.deployment, at), worst_case(quote, limit).nanousd), True)
-    return worst_case(quote, output)
+    return estimate(quote, output, at)

@@ -45,7 +45,7 @@ class HoldRequest(Struct, frozen=True):
     least: int  # output tokens
     most: int
     total: tuple[str, str]  # the period and name under which its cost is also summed
-    if_lost: int | None = None  # the output tokens to charge if its proxy dies; None: all that are held
+    if_lost: tuple[int, int] | None = None  # the most nanodollars and tokens to charge if its proxy dies
     has_waiters: bool = False  # other calls wait for room in one of its accounts
 
     def nanousd(self, output_tokens: int) -> int:
@@ -56,8 +56,8 @@ class HoldRequest(Struct, frozen=True):
 
     def lost(self, output_tokens: int) -> tuple[int, int]:
         """(nanodollars, tokens)"""
-        output_tokens = output_tokens if self.if_lost is None else min(output_tokens, self.if_lost)
-        return self.nanousd(output_tokens), self.tokens(output_tokens)
+        held = self.nanousd(output_tokens), self.tokens(output_tokens)
+        return (min(held[0], self.if_lost[0]), min(held[1], self.if_lost[1])) if self.if_lost else held
 
 
 UNSPENT = Balance()

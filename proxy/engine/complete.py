@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
-from proxy.budget.charge import charge_for, worst_case
+from proxy.budget.charge import charge_for
 from proxy.budget.plan import Plan, Quote
 from proxy.core.actions import Actions
 from proxy.core.chat import Reply
@@ -106,8 +106,8 @@ class Completion:
         sent_at, priced_at = services.clock.monotonic(), services.holds.ledger.now()
         without_steps = self._run.conversation.id if self._run.is_sub_agent else ""
         unanswered = self._holder.unanswered_tokens
-        if_lost = min(hold.output_tokens, unanswered or hold.output_tokens)
-        hold.charge(worst_case(quote, if_lost))  # until we know better
+        until_known = charge_for(Reply(), "unanswered", quote, hold.output_tokens, priced_at, 0, unanswered)
+        hold.charge(until_known)
         received = await services.send(order, client.watch)
         error = received.error
         result = error.kind.value if isinstance(error, Failure) else error.code if error else "ok"

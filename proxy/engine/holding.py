@@ -9,7 +9,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from proxy.budget.accounts import SUB_AGENTS, Cap, budget_caps, conversation_caps, day_name, thread_account
-from proxy.budget.charge import UNANSWERED_TOKENS
+from proxy.budget.charge import UNANSWERED_TOKENS, estimate
 from proxy.budget.plan import Plan, Quote, plan_call, quote
 from proxy.budget.room import PARTS_OF_OWN_CAP, UNSPENT, HoldRequest, Limit
 from proxy.core.actions import Actions
@@ -213,7 +213,8 @@ class Holder:
         if plan.most * max(quote.nanousd_per_token, quote.choices) > LARGEST_HOLD:
             raise Refusal(TOO_COSTLY, "loopfuse refused this call: its output limit times n is beyond reason.")
         total = day_name(now), total_name(conversation.agent, self._services.model_label(quote.deployment), "nanousd")
+        lost = self.unanswered_tokens and estimate(quote, min(plan.most, self.unanswered_tokens), now)
         return HoldRequest(
             next(_HOLD_IDS), conversation.id, limits, quote.input_nanousd, quote.prompt.bound, quote.nanousd_per_token,
-            quote.choices, plan.least, plan.most, total, self.unanswered_tokens,
+            quote.choices, plan.least, plan.most, total, (lost.nanousd, lost.tokens) if lost else None,
         )  # fmt: skip

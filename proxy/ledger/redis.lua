@@ -300,9 +300,9 @@ function operations.hold()
     save_balance(limit.account, b)
     accounts[i] = limit.account
   end
-  local spared = granted - math.min(granted, given(r.if_lost) or granted)
+  local lost = given(r.if_lost) or {nanousd, tokens}
   call('HSET', key, r.id, cmsgpack.pack({accounts, nanousd, tokens, r.total[1], r.total[2], granted,
-    nanousd - spared * r.nanousd_per_token, tokens - spared * r.choices}))
+    math.min(nanousd, lost[1]), math.min(tokens, lost[2])}))
   expire(key, now + KEPT)
   renew(owner)
   return answer(granted, tightest, 0)

@@ -69,7 +69,7 @@ def record_of(outcome: Outcome, api: str, status: int, timing: Timing, label: st
     caller, request, run, verdict, error = outcome.caller, outcome.request, outcome.run, outcome.verdict, outcome.error
     last = outcome.served or (outcome.attempts[-1] if outcome.attempts else None)
     input_tokens = cached_tokens = output_tokens = 0
-    for usage in [attempt.charge.usage for attempt in outcome.attempts]:
+    for usage in [part for each in outcome.attempts for part in (each.charge.usage, *each.charge.usage.extras)]:
         input_tokens, output_tokens = input_tokens + usage.input, output_tokens + usage.output
         cached_tokens += usage.cached
     tools, is_final = _read_reply(run, verdict, outcome.reply) if run and verdict and outcome.reply else ((), False)

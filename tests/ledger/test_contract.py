@@ -65,7 +65,7 @@ async def test_large_amounts_stay_exact(ledger):
 
 async def test_only_a_dead_owners_holds_are_charged_and_it_may_correct_that_once(ledger, open_ledger, clock):
     other = await open_ledger()
-    await other.hold(replace(hold("h", Limit("a")), if_lost=4))
+    await other.hold(replace(hold("h", Limit("a")), if_lost=(140, 9)))
     await other.hold(hold("queued", Limit("a")))
     await other.amend(Amendment("queued", (0, 0)))
     for _ in range(10):

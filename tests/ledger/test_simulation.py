@@ -20,6 +20,7 @@ from proxy.policy.schema import Budget
 
 OPERATIONS = int(os.environ.get("SIMULATE", 3000))
 SEEDS = [int(os.environ["SEED"])] * 2 if "SEED" in os.environ else [1, 2]
+UNANSWERED = 20  # output tokens
 
 
 @dataclass
@@ -44,13 +45,17 @@ class Call:
 
     @property
     def estimate(self):
-        return self.amounts(min(self.output, self.request.if_lost or self.output)) if self.is_sent else Counter()
+        return (
+            self.amounts(min(self.output, UNANSWERED) if self.request.if_lost else self.output)
+            if self.is_sent
+            else Counter()
+        )
 
 
 class Simulation:
     def __init__(self, seed, clock, open_ledger, unanswered_calls):
         self.chance, self.clock, self.open_ledger = Random(seed), clock, open_ledger
-        self.if_lost = None if unanswered_calls == "worst_case" else 20
+        self.if_lost = None if unanswered_calls == "worst_case" else UNANSWERED
         self.spent, self.billed, self.happened = defaultdict(Counter), defaultdict(Counter), Counter()
         self.doubted = set()  # accounts with an estimate in them
         self.calls, self.ended, self.total = {}, [], 0
@@ -94,7 +99,7 @@ class Simulation:
         least, fixed, each = chance.randrange(1, 40), chance.randrange(500), chance.randrange(1, 20)
         request = HoldRequest(
             f"h{self.number}", "", limits, fixed, 7, each, 1, least, least + chance.choice([0, 300]), ("all", "cost"),
-            self.if_lost, has_waiters=chance.random() < 0.2,
+            self.if_lost and (fixed + self.if_lost * each, 7 + self.if_lost), has_waiters=chance.random() < 0.2,
         )  # fmt: skip
         call = Call(chance.choice(self.replicas), request, 0, 0)
         grant, lacking = await call.ledger.hold(request), set(self.lacking(call, least))

@@ -201,3 +201,13 @@ async def test_reading_on_does_not_take_up_an_agents_concurrency(start, provider
     provider.script += [hang, call("status")]
     answers = [await proxy.chat(path="/agents/bot/v1/chat/completions") for _ in range(2)]
     assert [answer.status for answer in answers] == [504, 200]
+
+
+async def test_an_estimate_leaves_out_fees_that_were_only_held(start, provider):
+    proxy = await start(DAY | SOON)
+    provider.script += [hang]
+    search = {"type": "web_search_20250305", "name": "web_search", "max_uses": 100}
+    body = {"model": "big", "max_tokens": 1000, "messages": [user("Hello")], "tools": [search]}
+    await proxy.send("POST", "/v1/messages", json=body)
+    await proxy.idle()
+    assert 1000 * 100_000 < await proxy.spent() < 1000 * 100_000 + 3000 * 1000

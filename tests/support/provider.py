@@ -99,7 +99,6 @@ class Provider:
         seen = Seen(request, raw, json.loads(raw) if raw.startswith(b"{") else {}, api)
         if api in ("count_tokens", "input_tokens"):
             self.counted.append(seen)
-            seen.made_after = len(self.seen)
             return web.json_response({"input_tokens": self.tokens_in(seen.body)})
         self.seen.append(seen)
         self.open += 1
