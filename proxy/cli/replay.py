@@ -13,6 +13,7 @@ from rich.progress import Progress
 from proxy.cli import options
 from proxy.cli.remote import print_table
 from proxy.core.money import dollars
+from proxy.policy.schema import TokenPrice
 from proxy.policy.settings import Source
 from proxy.replay.player import Player, Result, replayable
 from proxy.replay.recordings import read_recordings
@@ -23,11 +24,13 @@ _SHOWN = 40
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path))
 @options.policy
+@options.upstream
+@options.price
 @options.as_json
-def replay(file: Path, policy: Path | None, as_json: bool) -> None:
+def replay(file: Path, policy: Path | None, upstream: str | None, price: TokenPrice | None, as_json: bool) -> None:
     """Tell what a policy would have done to recorded runs."""
     with options.explained():
-        source = Source(policy)
+        source = Source(policy, upstream, price)
         results = asyncio.run(_play(file, Player(replayable(source.policy(source.read())), time.time())))
     if not results:
         raise click.ClickException(

@@ -188,6 +188,7 @@ async def test_replay_of_a_capture_reaches_the_live_verdict(start, provider, age
     with pytest.raises(ERRORS) as stop:
         await agent(proxy).run(partial(str.format, result))
     proxy.runtime.observer.capture.flush(wait=True)
-    _, out, _ = await loopfuse(tmp_path, "replay", "calls.jsonl", "--policy", "policy.yaml", "--json")
+    as_served = ("--policy", "policy.yaml", "--upstream", provider.url)
+    _, out, _ = await loopfuse(tmp_path, "replay", "calls.jsonl", *as_served, "--json")
     id = stop.value.response.headers["x-loopfuse-conversation"]
     assert json.loads(out) == {"id": id, "stopped_at": len(provider.seen), "code": code_of(stop.value)}
