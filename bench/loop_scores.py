@@ -13,7 +13,8 @@ from proxy.apis.chat import CHAT
 from proxy.policy.load import parse_policy
 from proxy.replay.player import Player, replayable
 from proxy.replay.recordings import recording_of
-from proxy.runs.fingerprints import canonical, result_text
+from proxy.runs.fingerprints import canonical
+from proxy.runs.results import result_text
 from proxy.runs.steps import steps_backwards
 
 Pairs = list[tuple[bytes, str]]  # each step's call and result

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from proxy.apis.fields import wrong_type
 from proxy.apis.request import Body, Request
 from proxy.apis.sse import EventSplitter, event_data
-from proxy.core.chat import Attachment, Reply, Usage
+from proxy.core.chat import Attachment, Reply, ToolCall, Usage
 from proxy.core.dialects import Dialect
 from proxy.core.json import Json, as_dict, as_text, encode, parse_parts, parse_reply, split_array, split_request
 
@@ -40,8 +40,9 @@ class StreamReader(ABC):
         self.ended = False  # and nothing more will come
         self.usage_is_final = False  # some providers also send running totals
         self.prose: list[str] = []  # text and reasoning, in order
+        self.arguments: list[str] = []  # of tool calls, likewise
         self.moves = 0  # events that show life, as keep-alive filler does not
-        self.pieces = self.output_bytes = 0
+        self.pieces = self.output_bytes = self.call_count = 0
         self.truncated = False
         self.usage: Usage | None = None
         self.error: Json | None = None
@@ -53,6 +54,10 @@ class StreamReader(ABC):
     @abstractmethod
     def written(self) -> Reply:
         """Its text and calls so far."""
+
+    @abstractmethod
+    def calls(self) -> Sequence[ToolCall]:
+        """So far. The last may be unfinished."""
 
     def reply(self) -> Reply:
         return replace(
@@ -67,6 +72,10 @@ class StreamReader(ABC):
         self.output_bytes += len(piece) if piece.isascii() else len(piece.encode())
         if prose:
             self.prose.append(piece)
+
+    def saw_arguments(self, piece: str) -> None:
+        self.saw(piece, prose=False)
+        self.arguments.append(piece)
 
 
 class Api(ABC):

@@ -225,9 +225,9 @@ class ChatStream(StreamReader):
         custom = piece.get("custom")
         details = as_dict(custom or piece.get("function"))
         arguments = as_json_text(details.get("input" if custom else "arguments"))
-        self.saw(arguments, prose=False)
         if not first:
-            return
+            return self.saw(arguments, prose=False)
+        self.saw_arguments(arguments)
         # Gemini leaves the index out; then an id starts a new call and anything else continues the last.
         key = str(
             piece["index"] if piece.get("index") is not None else piece.get("id") or next(reversed(self._calls), 0)
@@ -236,11 +236,14 @@ class ChatStream(StreamReader):
         if not (call.id and call.name):
             call = replace(call, id=call.id or as_text(piece.get("id")), name=call.name or as_text(details.get("name")))
             self._calls[key] = call, parts
+            self.call_count = len(self._calls)
         parts.append(arguments)
 
+    def calls(self) -> tuple[ToolCall, ...]:
+        return tuple(replace(call, arguments="".join(parts)) for call, parts in self._calls.values())
+
     def written(self) -> Reply:
-        calls = (replace(call, arguments="".join(parts)) for call, parts in self._calls.values())
-        return Reply("".join(self._text), tuple(calls))
+        return Reply("".join(self._text), self.calls())
 
 
 CHAT = Chat()

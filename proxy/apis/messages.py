@@ -185,7 +185,7 @@ class MessagesStream(StreamReader):
         match event.get("type"):
             case "content_block_delta":
                 piece = as_text(delta.get("text") or delta.get("thinking") or delta.get("partial_json"))
-                self.saw(piece, prose="partial_json" not in delta)
+                (self.saw_arguments if "partial_json" in delta else self.saw)(piece)
                 if "text" in delta:
                     self._text.append(piece)
                 elif self._in_call:
@@ -193,7 +193,7 @@ class MessagesStream(StreamReader):
             case "content_block_start":
                 calls = _read_calls([as_dict(event.get("content_block"))])
                 self._calls += [(call, []) for call in calls]
-                self._in_call = bool(calls)
+                self._in_call, self.call_count = bool(calls), len(self._calls)
                 self.started |= self._in_call
             case "message_start":
                 self._count(message := as_dict(event.get("message")))
@@ -214,9 +214,11 @@ class MessagesStream(StreamReader):
         self._reported |= {key: value for key, value in as_dict(holder.get("usage")).items() if value is not None}
         self.usage = read_usage(self._reported, self._dialect)
 
+    def calls(self) -> tuple[ToolCall, ...]:
+        return tuple(replace(call, arguments="".join(parts) or call.arguments) for call, parts in self._calls)
+
     def written(self) -> Reply:
-        calls = (replace(call, arguments="".join(parts) or call.arguments) for call, parts in self._calls)
-        return Reply("".join(self._text), tuple(calls), references=(self._id,) if self._id else ())
+        return Reply("".join(self._text), self.calls(), references=(self._id,) if self._id else ())
 
 
 MESSAGES = Messages()

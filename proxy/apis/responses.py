@@ -250,11 +250,14 @@ class ResponsesStream(StreamReader):
         event = as_dict(parse_reply(data))
         kind = as_text(event.get("type"))
         self.moves += kind.startswith("response.") and kind not in ("response.in_progress", "response.queued")
-        if kind.endswith(".delta"):
+        if kind.endswith(("_arguments.delta", "_input.delta")):
+            self.saw_arguments(as_text(event.get("delta")))
+        elif kind.endswith(".delta"):
             self.saw(as_text(event.get("delta")), prose="_text." in kind)
         elif kind in ("response.output_item.added", "response.output_item.done"):
             self.started = True
             self._items += [as_dict(event.get("item"))] if kind.endswith("done") else []
+            self.call_count = len(self._items)
         elif kind in _ENDINGS:
             response = as_dict(event.get("response"))
             self._whole = _read_response(response | {"output": response.get("output") or self._items}, self._dialect)
@@ -267,6 +270,9 @@ class ResponsesStream(StreamReader):
         elif kind == "error" or event.get("error"):
             self.error = as_dict(event.get("error")) or event
         return True
+
+    def calls(self) -> tuple[ToolCall, ...]:
+        return tuple(filter(None, map(_read_call, self._items)))
 
     def written(self) -> Reply:
         return self._whole

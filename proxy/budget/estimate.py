@@ -133,6 +133,15 @@ def _unchanged_start(history: History, counted: Counted | None) -> tuple[blake3,
     return blake3(), 0
 
 
+def only_adds(known: PromptState, prompt: Prompt) -> bool:
+    """Whether its history starts with the one that was counted last."""
+    old, new = known.counted, prompt.counted
+    if not old or prompt.request.references:
+        return True
+    forgotten = (new.items - old.items) * _ITEM_DIGEST_BYTES - (len(new.item_digests) - len(old.item_digests))
+    return new.item_digests.startswith(old.item_digests[max(0, forgotten) :])
+
+
 def _plainly_spelled(item: Any, encoded: bytes) -> bytes:
     """Without cache marks, and with a lone text part as a string. Neither changes its tokens."""
     match item:

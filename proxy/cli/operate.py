@@ -82,7 +82,8 @@ def show(remote: Remote, as_json: bool, id: str) -> None:
         tools, tokens = ", ".join(call["tools"]), (call["input_tokens"], call["output_tokens"])
         cost, took = "~" * call["estimated"] + money(call["cost_usd"]), f"{call['seconds']:.2f}s"
         actions = [f"{name} ({call['limit']})" if name == "truncated" else name for name in call["actions"]]
-        guards = filter(None, [call["code"], "repeats" * call["repeating"], *actions, *call["findings"]])
+        findings = [f"{name} ({call[name]})" if name == "cache_lost" else name for name in call["findings"]]
+        guards = filter(None, [call["code"], "repeats" * call["repeating"], *actions, *findings])
         rows.append(
             (
                 call["step"],

@@ -11,6 +11,7 @@ from proxy.apis.request import Request
 from proxy.budget.accounts import SUB_AGENTS, budget_caps, conversation_caps, day_suffix
 from proxy.core.clock import NEVER
 from proxy.core.errors import Refusal
+from proxy.engine.other_threads import with_other_threads
 from proxy.engine.services import Services
 from proxy.engine.threads import ThreadFinder, main_thread_claim
 from proxy.guards.verdict import Run
@@ -61,7 +62,7 @@ async def identify(services: Services, caller: Caller, request: Request, *, fail
         replace(found.conversation, expires_at=new.expires_at),
         dict(zip(counters, found.counts, strict=False)),
     )
-    return Run(
+    run = Run(
         caller, request, recogniser, payer, now, services.clock.monotonic(), conversation,
         unpack_shared(conversation.state), place.thread, place.state, place.prompt,
         conversation_caps(conversation, limits, callers_cap, now) + shared, found.balances, found.is_new, place.is_new,
@@ -71,6 +72,7 @@ async def identify(services: Services, caller: Caller, request: Request, *, fail
         openings=counts.get("opening", (0, 0))[0],
         agent_calls=counts.get("agent", (0, 0)),
     )  # fmt: skip
+    return run if run.is_unrecorded else await with_other_threads(services.holds.ledger, run)
 
 
 def _spends_our_key(caller: Caller, request: Request) -> bool:

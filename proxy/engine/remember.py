@@ -8,8 +8,9 @@ from proxy.budget.accounts import SUB_AGENTS
 from proxy.core.errors import TOO_COSTLY, Stopped
 from proxy.core.lru import BoundedMap
 from proxy.engine.marks import marks_for, open_calls_of
+from proxy.engine.other_threads import marks_for_other_threads
 from proxy.engine.outcome import Attempt, Outcome
-from proxy.guards import follow, limits, loops, routing, stops, tools
+from proxy.guards import cache, follow, limits, loops, restarts, routing, stops, tools
 from proxy.guards.verdict import Run, Verdict
 from proxy.ledger.contract import Save
 from proxy.runs.conversation import ACTIVE_SECONDS, Mark
@@ -32,6 +33,7 @@ def call(
         state = State(
             follow.after_reply(state.follow, reply, action, now), limits.after_reply(state.limits, outcome.findings),
             loops.after_reply(state.loop, run, reply, action), state.routing, state.stop,
+            restarts.after_reply(state.restarts, action),
         )  # fmt: skip
     if served and not error and not run.is_restart:
         prompt = _counted(run, verdict, served)
@@ -48,6 +50,7 @@ def call(
         key = run.recogniser.restart_mark(conversation.opening)
         marks = [Mark(key, now + (run.rules.conversation.restart_window or 0), run.thread.id)]
         twins_since = now - ACTIVE_SECONDS
+    marks += marks_for_other_threads(run, now, is_answered=bool(reply))
     thread_status, status = _statuses(run, verdict, outcome, action)
     # What is not saved stays as it is, which matters when another thread, or a late count, has changed it meanwhile.
     is_upgrade = is_format_1(conversation.state)
@@ -120,7 +123,8 @@ def _counted(run: Run, verdict: Verdict, served: Attempt) -> PromptState:
     will_recur = served.is_step and not verdict.notes
     known = estimate.after_reply(run.prompt, served.plan.quote.prompt, served.reply, will_recur=will_recur)
     longest = max(known.longest_reply, served.reply.usage.output if served.reply.usage else 0)
-    return replace(known, longest_reply=longest, truncated_at=served.truncated_at)
+    cached = cache.after_reply(run, served.plan.quote, served.reply.usage)
+    return replace(known, longest_reply=longest, truncated_at=served.truncated_at, cache=cached)
 
 
 def _may_be_lost(run: Run, outcome: Outcome) -> bool:

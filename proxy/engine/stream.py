@@ -143,8 +143,7 @@ class Stream:
             del self._unsent[-1:]
             message = "loopfuse cut this reply: the upstream went on past the output limit that was held for it."
             raise Failure(Kind.REFUSED, 502, message, billing="hold", code="output_limit_ignored")
-        watch = self._runaway
-        if watch and seen.output_bytes >= watch.next_check and watch.is_runaway(self._reader.prose, seen.output_bytes):
+        if self._runaway and self._runaway.is_runaway(seen):
             self._runaway, self._ran_away = None, True
             if self._order.cuts:
                 raise Stopped(RUNAWAY)

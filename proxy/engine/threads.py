@@ -111,7 +111,10 @@ class ThreadFinder:
             kind: ThreadKind = "main" if names.thread == MAIN else "sub-agent" if names.parent or joined else "named"
             return self._continued(found, kind, names.parent or (joined[1].thread if joined else ""))
         if joined and not (joined[0] == "handoff" and found.thread and found.thread.kind == "sub-agent"):
-            return self._started(found, joined[0], joined[1].thread)
+            started = self._started(found, joined[0], joined[1].thread)
+            if joined[0] == "handoff" and found.thread:  # agents that hand a task round make one loop together
+                return replace(started, state=State(loop=unpack_state(found.thread.state).loop))
+            return started
         if found_by == BY_ID and self._recogniser.is_opening:  # it only quotes the thread, as to ask for a summary
             return self._started(found, "side", found.thread_id)
         is_known = found_by not in ("", BY_INSTRUCTIONS) or joined or not isinstance(self._request.api, ConversationApi)

@@ -16,6 +16,7 @@ from proxy.runs.state import FollowState
 from proxy.runs.steps import Action, Step, step_inside, steps_backwards
 
 REMEMBERED_USER_TURNS = 12
+READ_FOR_OUR_REPLY = 6  # steps
 READ_WHEN_JOINING = 12  # steps of a run that we meet late
 
 
@@ -34,6 +35,8 @@ def read_steps(run: Run, verdict: Verdict) -> Verdict:
         has_history=has_history,
         instructions=run.recogniser.instructions if not request.references else state.instructions,
     )
+    if _is_handed_over(run, step):
+        return replace(verdict.with_state(follow=state), new_steps=(NewStep(Step(None, []), False, 0),))
     if step is None or (request.references and _is_only_referred_to(step)):
         # Whatever looks like a step in a thread's first request is an example.
         step = Step(None, [], turns[-1]) if run.is_new_thread else _step_without_history(turns, state)
@@ -45,18 +48,47 @@ def read_steps(run: Run, verdict: Verdict) -> Verdict:
     # The first words of a side call are a program's, and show no step either.
     is_heard = has_history or run.thread.kind in ("main", "named") or bool(step.results)
     seconds = run.now - state.replied_at if state.replied_at else None
+    earlier = reversed(list(islice(history, READ_WHEN_JOINING if run.is_new_thread else 0)))
     new_steps, user_turns = [], state.user_turns
-    for each in [*reversed(list(islice(history, READ_WHEN_JOINING if run.is_new_thread else 0))), step]:
-        by_person = False
-        if each.spoken is not None:
-            by_person = not run.is_sub_agent and _is_a_person(
-                each, each.spoken, user_turns, seconds, verdict.state.stop
+    for each in [*earlier, _since_our_reply(request, turns, step, state)]:
+        by_person, spoken = False, each.spoken
+        if spoken is not None:
+            by_person = not run.is_sub_agent and _is_a_person(each, spoken, user_turns, seconds, verdict.state.stop)
+            user_turns = (*user_turns[1 - REMEMBERED_USER_TURNS :], user_print(spoken))
+        new_steps.append(
+            NewStep(
+                None if each.action is None and run.is_new_thread else _to_judge(each, by_person), by_person,
+                seconds or 0, run.now - run.thread.as_of if run.thread.as_of else 0,
+                took_their_time=bool(by_person and spoken and (seconds is None or seconds >= typing_seconds(spoken))),
+                is_markup=bool(spoken and not by_person and is_markup(spoken)),
+                is_rebuilt=each.action is None and not request.references,
             )
-            user_turns = (*user_turns[1 - REMEMBERED_USER_TURNS :], user_print(each.spoken))
-        judged = None if each.action is None and run.is_new_thread else _to_judge(each, by_person)
-        new_steps.append(NewStep(judged, by_person, seconds or 0))
+        )  # fmt: skip
     verdict = verdict.with_state(follow=replace(state, user_turns=user_turns, step_id=step_id))
     return replace(verdict, step=step, new_steps=tuple(new_steps) if is_heard else ())
+
+
+def _is_handed_over(run: Run, step: Step | None) -> bool:
+    """Our last call led to another agent, which is shown no result of it."""
+    if run.is_new_thread:
+        return run.thread.kind == "handoff"
+    before, is_answered = run.state.follow, step is None or step.results or step.spoken
+    return before.awaits_result and before.instructions != run.recogniser.instructions and not is_answered
+
+
+def _since_our_reply(request: Request, turns: Sequence[Turn], step: Step, state: FollowState) -> Step:
+    """Where a framework has added turns of its own after our reply, they are all its result."""
+
+    def is_ours(turn: Turn) -> bool:
+        return turn.role == "assistant" and _reply_print(turn.text, turn.calls) == state.last_reply
+
+    if not (state.last_reply and step.action and step.results) or step.spoken or is_ours(turns[step.start]):
+        return step
+    turns = request.history.recent(READ_FOR_OUR_REPLY)
+    for earlier in islice(steps_backwards(turns), 1, READ_FOR_OUR_REPLY):
+        if is_ours(turns[earlier.start]):
+            return Step(earlier.action, turns[earlier.start + 1 :], None, earlier.start)
+    return step
 
 
 def _is_a_person(step: Step, spoken: Turn, earlier: Sequence[int], seconds: float | None, stop: Stop | None) -> bool:
@@ -108,7 +140,9 @@ def _to_judge(step: Step, by_person: bool) -> Step | None:
     if not step.results and step.spoken is not None:
         if by_person:
             return None
-        step = Step(action, [step.spoken])  # a program's words are the step's result
+        step = Step(action, [step.spoken], beside=step.beside)  # a program's words are the step's result
+    elif step.spoken is not None and not by_person:
+        step = replace(step, beside=[*step.beside, step.spoken])
     if step.results:
         return step if action is None or any(call.name or call.arguments for call in action.calls) else None
     return (

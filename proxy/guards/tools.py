@@ -15,7 +15,7 @@ from proxy.core.json import decode, encode
 from proxy.guards.limits import is_too_early_to_answer
 from proxy.guards.verdict import Run, Verdict
 from proxy.policy.schema import Tools
-from proxy.runs.fingerprints import result_text
+from proxy.runs.results import result_text
 from proxy.runs.steps import ACTION, OBSERVATION, Action, read_action
 
 OVERSIZED_CHARS = 100_000  # counted as oversized when the policy sets no size

@@ -45,6 +45,9 @@ class Run(Struct, frozen=True):
     is_paused: bool = False  # its agent is
     openings: int = 0  # equal to this one, lately
     agent_calls: tuple[int, float] = (0, 0)  # in this minute, and when that ends
+    predecessor: Thread | None = None  # the last thread that began as this one did
+    has_old_task: bool = False  # this new sub-agent was given an earlier one's task
+    child_with_old_task: str = ""  # the last such sub-agent of this thread
 
     @property
     def rules(self) -> Rules:
@@ -75,7 +78,12 @@ class NewStep(Struct, frozen=True, gc=False):
 
     step: Step | None  # None where there is nothing to judge, as when a person simply answers
     by_person: bool
-    tool_seconds: float
+    tool_seconds: float  # since our last reply
+    step_seconds: float = 0  # since the request before
+    took_their_time: bool = False  # the person did, so no script stands in for them
+    is_markup: bool = False  # its result is a harness's own
+    is_rebuilt: bool = False  # its result is the agent's one message, written anew
+    delegates_again: bool = False  # it gave a sub-agent a task that an earlier one had
 
 
 class Room(Struct, frozen=True):

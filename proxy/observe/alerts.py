@@ -10,6 +10,7 @@ from proxy.core.json import Json
 from proxy.core.lru import BoundedMap
 from proxy.core.money import dollars, usd_text
 from proxy.engine.outcome import Outcome
+from proxy.guards import cache
 from proxy.ledger.contract import Counter, Ledger, LedgerUnavailable
 from proxy.observe.log import Log
 from proxy.observe.metrics import Metrics
@@ -48,6 +49,11 @@ class Alerts:
             text += f" (agent {agent})."
             details = about | {"held_usd": usd_text(held), "cost_usd": usd_text(cost)}
             self._raise(settings, "overrun", attempt.hold.id, text, details, 60)
+        if part := record.cache_lost:
+            text = f"Conversation {record.conversation} of agent {agent} keeps paying in full for a prompt of "
+            text += f"{record.input_tokens:,} tokens on {record.model}: {cache.WHY[part]}."
+            details = about | {"thread": record.thread, "part": part}
+            self._raise(settings, "cache_lost", f"{record.conversation} {record.thread}", text, details)
         if isinstance(error := outcome.error, Stopped) and outcome.run and outcome.is_new_stop:
             # A shared budget that runs out stops every conversation under it, and that is one event.
             this_stop = (

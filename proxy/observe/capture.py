@@ -12,7 +12,7 @@ from proxy.guards.verdict import Run
 from proxy.observe.lines import LineWriter
 from proxy.observe.record import CallRecord
 from proxy.runs.conversation import MAIN
-from proxy.runs.fingerprints import result_text
+from proxy.runs.results import result_text
 from proxy.runs.steps import THOUGHT, read_action, spelled, step_inside, steps_backwards
 
 FORMAT = 1

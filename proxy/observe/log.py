@@ -62,5 +62,6 @@ def _readable(record: CallRecord) -> str:
         cost = "~" * record.estimated + dollars(record.nanousd)
         parts.append(f"{record.input_tokens}+{record.output_tokens} tokens {cost}")
     parts += ["(price guessed)" * record.price_guessed, f"{record.seconds:.2f}s", *record.actions, *record.findings]
+    parts += [f"({record.cache_lost})" * bool(record.cache_lost)]
     parts += [record.code or record.would_stop, f"[{record.limit}]" * bool(record.limit)]
     return " ".join(filter(None, parts))

@@ -9,6 +9,7 @@ from proxy.core.chat import Reply
 from proxy.core.errors import Stopped
 from proxy.engine.outcome import Outcome
 from proxy.engine.remember import speaks_for_conversation
+from proxy.guards import cache
 from proxy.guards.stops import ends_conversation
 from proxy.guards.tools import is_final
 from proxy.guards.verdict import Run, Verdict
@@ -54,6 +55,7 @@ class CallRecord(Struct, frozen=True, omit_defaults=True):
     first_token_seconds: float = 0
     overhead_seconds: float = 0
     thread: str = MAIN
+    cache_lost: str = ""  # the part of the prompt that keeps changing
     texts: dict[str, str] = {}
 
 
@@ -74,6 +76,10 @@ def record_of(outcome: Outcome, api: str, status: int, timing: Timing, label: st
         cached_tokens += usage.cached
     tools, is_final = _read_reply(run, verdict, outcome.reply) if run and verdict and outcome.reply else ((), False)
     actions, limit = outcome.explanation()
+    served = None if error else outcome.served
+    cache_lost = (
+        cache.lost_part(cache.after_reply(run, served.plan.quote, served.reply.usage)) if run and served else ""
+    )
     return CallRecord(
         timing.at, run.conversation.id if run else "", run.steps + 1 if run else 0,
         caller.profile.name if caller else NO_AGENT, api, bool(request and request.stream),
@@ -83,7 +89,8 @@ def record_of(outcome: Outcome, api: str, status: int, timing: Timing, label: st
         code=error.code if error else "",
         reason=error.message if type(error) is Stopped else "",
         would_stop=outcome.would_refuse.code if outcome.would_refuse else "",
-        limit=limit, actions=actions or (), findings=outcome.findings, tools=tools or (),
+        limit=limit, actions=actions or (), tools=tools or (),
+        findings=(*outcome.findings, "cache_lost") if cache_lost else outcome.findings, cache_lost=cache_lost,
         loop=verdict.state.loop.kind if verdict else "",
         repeats=verdict.repeats if verdict else 0,
         ends_run=bool(run and outcome.is_new_stop and ends_conversation(run, error)) if error else is_final,

@@ -166,6 +166,10 @@ class Notes(Section):
     """For one error under varied arguments."""
     same_thought: Text = "You keep reasoning in the same words, and {action} has shown you nothing new."
     """For near-identical thoughts."""
+    no_action: Text = "Your last replies took no action that worked, and each was sent back in the same way."
+    """For replies in words alone, which a program keeps sending back."""
+    delegation: Text = "You have given the same task to a sub-agent several times."
+    """For one task that is delegated again and again."""
     empty: Text = "Your last replies were empty."
     """For empty replies."""
     advice: str = "Doing that again will not help. Try a different approach, or give your final answer now."
@@ -308,7 +312,7 @@ class Agent(Rules):
     """In addition to the top-level budgets, and counting this agent's calls only."""
 
 
-AlertEvent = Literal["budget_warning", "stop", "breaker_open", "overrun"]
+AlertEvent = Literal["budget_warning", "stop", "breaker_open", "overrun", "cache_lost"]
 
 
 class Webhook(Section):

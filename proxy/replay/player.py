@@ -18,7 +18,7 @@ from proxy.engine.handle import handle
 from proxy.engine.interrupts import Watch
 from proxy.engine.outcome import Outcome
 from proxy.engine.services import Client, Order, Received, Services
-from proxy.guards.runaway import RUNAWAY, repeats_itself
+from proxy.guards.runaway import RUNAWAY, is_runaway
 from proxy.guards.stops import ends_conversation
 from proxy.ledger.holds import Holds
 from proxy.ledger.sqlite import SqliteLedger
@@ -149,7 +149,7 @@ class Player:
             reply = replace(reply, usage=(usage := replace(usage, reported_nanousd=None)))  # that was another model's
         if usage and usage.output > order.most_tokens and order.sending.limit is not None:
             reply = replace(reply, truncated=True, usage=_cut(usage, order.most_tokens))
-        ran_away = request.stream and order.caller.rules.loops.enabled and repeats_itself(reply.text)
+        ran_away = request.stream and order.caller.rules.loops.enabled and is_runaway(reply)
         return Received(reply, error=Stopped(RUNAWAY) if ran_away else None)
 
 

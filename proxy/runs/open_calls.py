@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from proxy.apis.request import Request
 from proxy.core.chat import ToolCall, Turn
 from proxy.core.json import parse_reply
-from proxy.runs.fingerprints import words
+from proxy.runs.fingerprints import HANDOFF_NAME, words
 
 HANDOFF_SECONDS = 30
 # The least that an argument must have to identify anything, in bytes of its words...
@@ -26,7 +26,6 @@ _READ_CHARS = 50_000
 _QUOTED = re.compile(
     r"""\"{3}(.{15,20000}?)\"{3}|"([^"]{15,20000})"|'([^'\n]{15,20000})'|Action Input:(.{15,20000})""", re.DOTALL
 )
-_HANDOFF_NAME = re.compile(r"transfer|hand_?off|delegate|escalate|route|switch", re.IGNORECASE)
 
 
 class Argument(Struct, frozen=True, array_like=True, gc=False):
@@ -139,7 +138,7 @@ def find_handoff(
     found = []
     for calls in candidates:
         if calls.task == task and calls.instructions != instructions and now - calls.at <= HANDOFF_SECONDS:
-            tools = [name for name in calls.tools if name not in request.tools or _HANDOFF_NAME.search(name)]
+            tools = [name for name in calls.tools if name not in request.tools or HANDOFF_NAME.search(name)]
             found += [replace(calls, tools=tools)] if tools else []
     return _only(sorted(found, key=lambda calls: -calls.id))
 

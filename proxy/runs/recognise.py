@@ -32,6 +32,7 @@ _ADDITION = re.compile(r"\n[ \t]{0,8}[^\W\d][^\n:：]{0,24}[:：]|Observation|</
 _WHITESPACE = b" \t\r\n"
 # The first letter of a mark says what kind it is.
 BY_ID, BY_TEXT, BY_TAIL, BY_RETRY, BY_RESTART, BY_REPEAT, BY_INSTRUCTIONS, BY_SESSION = "itlrsapc"
+BY_START, BY_DELEGATION = "bd"  # these are for the loop guard
 RETURNS, SAID = "ku"  # these find nothing: a tool returns results to its own thread; somebody said these words
 
 
@@ -90,8 +91,8 @@ class Recogniser:
         self.is_opening = not self._replies and not request.references
         self.opening = digest(scope, *[turn.text for turn in opening])
         self._task = next((turn.text for turn in (*opening, *self._turns) if turn.role != "system"), "")
-        self._system = "\n".join([turn.text for turn in opening if turn.role == "system"]).encode()
-        self.instructions = crc32(" ".join(request.tools).encode(), crc32(self._system))
+        self.system = "\n".join([turn.text for turn in opening if turn.role == "system"]).encode()
+        self.instructions = crc32(" ".join(request.tools).encode(), crc32(self.system))
         step = next(steps_backwards(self._turns), None) if self._turns and self._turns[-1].role != "tool" else None
         self._spoken = step.spoken if step and not step.results and not request.references else None
         self._hashed, self._hashed_turns = sha256(self._text_scope.encode()), 0
@@ -107,7 +108,7 @@ class Recogniser:
     @property
     def asks_for_title(self) -> bool:
         """Coding agents make such a call beside their first, and it may arrive before it."""
-        return not self._request.tools and (self._request.structured or b"title" in self._system.lower())
+        return not self._request.tools and (self._request.structured or b"title" in self.system.lower())
 
     def retry_mark(self) -> str:
         if self._spoken:
@@ -119,9 +120,12 @@ class Recogniser:
     def restart_mark(self, opening: str) -> str:
         return BY_RESTART + (opening if self._user_scope == self.scope else digest(self._user_scope, opening))
 
+    def start_mark(self, opening: str, first_steps: int) -> str:
+        return BY_START + digest(self._user_scope, opening, str(first_steps))
+
     def instructions_mark(self) -> str:
         """In a named conversation, for the thread that last ran under them. Their counters and clocks don't matter."""
-        start = self._system[:1000].translate(None, b"0123456789")[:200].decode(errors="ignore")
+        start = self.system[:1000].translate(None, b"0123456789")[:200].decode(errors="ignore")
         return BY_INSTRUCTIONS + digest(self._text_scope, start, *self._request.tools)
 
     def session_mark(self, session: str) -> str:

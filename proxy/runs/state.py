@@ -1,5 +1,7 @@
 """What is kept about a conversation and its threads: fingerprints, never text. Each part has one owner."""
 
+from typing import Literal
+
 import msgspec
 from msgspec import Struct
 
@@ -10,17 +12,33 @@ class Stored(Struct, array_like=True, frozen=True, gc=False):
     """Stored as an array. A later release may add fields with defaults at the end, and change nothing else."""
 
 
+# As far as an action's words tell. "wait" is a tool for waiting, and "sleep" any other call that speaks of it.
+Purpose = Literal["", "speech", "note", "handoff", "wait", "sleep"]
+
+
 class ActionPrint(Stored, frozen=True):
     whole: int
     words: bytes  # a sample of 16-bit hashes, to tell how alike two texts are
     thought: bytes
+    purpose: Purpose = ""
+    options: int = 0  # of a command
+    length: int = 0  # in words
 
 
 class StepPrint(Stored, frozen=True):
     action: ActionPrint
-    result: int
-    answer: int  # as `result`, but a short one keeps its times
-    error: int  # of an error or a miss, without the words that echo the action; else 0
+    result: int  # this and the rest are as in runs/results.py
+    answer: int
+    error: int
+    shape: int = 0
+
+
+class EdgeLine(Stored, frozen=True):
+    """A result's first or last line, if it has numbers."""
+
+    wording: int
+    numbers: int
+    is_banner: bool
 
 
 class FollowState(Stored, frozen=True):
@@ -47,16 +65,37 @@ class LimitsState(Stored, frozen=True):
 
 
 class LoopState(Stored, frozen=True):
-    """Owned by guards/loops.py."""
+    """Owned by guards/loops.py. Its steps are numbered from 1."""
 
-    steps: tuple[StepPrint, ...] = ()
+    steps: tuple[StepPrint, ...] = ()  # the latest
     step_count: int = 0
-    last_progress: int = 0
+    progress: int = 0  # how many showed something new
     staleness: float = 0
     cycles: tuple[int, ...] = ()  # for each period from 1, how many steps in a row have repeated at that distance
-    kind: str = ""
+    kind: str = ""  # of loop, if the last step was stale
     nudged: bool = False
     pending: ActionPrint | None = None  # our last reply's action, for clients that won't send it back
+    said: bytes = b""  # that reply's words, for clients that rebuild one message
+    sightings: bytes = b""  # these two are as in runs/memory.py
+    lines: bytes = b""
+    edges: tuple[EdgeLine, ...] = ()  # of the last result
+    changed_at: int = 0  # the step of the last edit, or the first after a compaction
+    heard_at: int = 0  # the last step before a person spoke
+    tool_seconds: float = 0  # of the last step, unless it failed
+    prompt_bytes: int = 0  # of the last request
+    compacted_at_progress: int = 0
+    sub_agent_steps: int = 0  # in its conversation, at the last step
+    child_with_old_task: str = ""  # the last that was counted
+    trail: int = 0  # of all steps
+
+
+class RestartState(Stored, frozen=True):
+    """Owned by guards/restarts.py."""
+
+    count: int = 0  # of the like runs straight before this one
+    trail: int = 0  # as `LoopState.trail`, of the last of them
+    tools: tuple[int, ...] = ()  # that this run has called
+    may_have_ended: bool = True
 
 
 class RoutingState(Stored, frozen=True):
@@ -77,6 +116,7 @@ class State(Stored, frozen=True):
     loop: LoopState = LoopState()
     routing: RoutingState = RoutingState()
     stop: Stop | None = None  # owned by guards/stops.py
+    restarts: RestartState = RestartState()
 
 
 class SharedLimits(Stored, frozen=True):
@@ -119,6 +159,18 @@ class Counted(Stored, frozen=True):
     item_digests: bytes = b""  # of the latest, so that the count outlives a change to any one of them
 
 
+class CacheState(Stored, frozen=True):
+    """Of the last large prompt. Owned by guards/cache.py."""
+
+    deployment: str = ""
+    at: float = 0
+    tokens: int = 0
+    tools: int = 0
+    system: int = 0
+    misses: int = 0  # in a row
+    part: str = ""  # of the prompt, that had changed
+
+
 class PromptState(Stored, frozen=True):
     """Owned by budget/estimate.py. It is saved apart from `State`, since usage may come after the next step."""
 
@@ -128,6 +180,7 @@ class PromptState(Stored, frozen=True):
     reference_count: int = 0
     longest_reply: int = 0  # tokens
     truncated_at: int = 0  # the limit of ours that cut the last reply short
+    cache: CacheState = CacheState()
 
 
 pack = msgspec.msgpack.Encoder().encode

@@ -41,6 +41,7 @@ _COMMAND = re.compile(
     r"|(?:ls|pwd|cd|cat|echo|grep|git|pip|npm|pytest|python3?|make|curl|rm|mkdir)(?:\s|$)"
     r"|[a-z_./$][\w./-]{0,63}(?:[(\[]| [^\n]{0,200}?(?:(?<= )--?\w|[/|;=*$<>]))"
 )
+_ACTION_LIST = re.compile(r'"action": ?\[')  # a JSON command, sent as a tool's arguments
 _COMMAND_KEYS = ("action", "command", "tool", "tool_name", "function", "cmd", "name")
 _THOUGHT_KEYS = ("thought", "thoughts", "reasoning", "thinking", "plan")
 
@@ -56,9 +57,16 @@ class Step(Struct, frozen=True, gc=False):
     results: list[Turn]
     spoken: Turn | None = None  # a user turn that answers no action
     start: int = 0  # the first of its turns
+    beside: list[Turn] = []  # what else came with its results, other than `spoken`
 
 
 def read_action(text: str, calls: tuple[ToolCall, ...] = ()) -> Action:
+    if (
+        len(calls) == 1
+        and _ACTION_LIST.search(calls[0].arguments, 0, 8000)
+        and (own := _json_command(calls[0].arguments))
+    ):
+        return Action(text + own.thought, (replace(calls[0], arguments=own.calls[0].arguments),))
     if calls:
         return Action(text, calls)
     if invented := OBSERVATION.search(text):
@@ -108,7 +116,9 @@ def _json_command(text: str) -> Action | None:
     key = next((key for key in _COMMAND_KEYS if key in command), None)
     if key is None or (key == "name" and command.keys().isdisjoint(("arguments", "args", "parameters", "input"))):
         return None
-    thought = " ".join(as_json_text(command.pop(key, None)) for key in _THOUGHT_KEYS)
+    is_whole_call = type(command[key]) in (dict, list) and key == "action"  # then all else is the model's notes
+    notes = [other for other in command if other != key] if is_whole_call else _THOUGHT_KEYS
+    thought = " ".join(as_json_text(command.pop(note, None)) for note in notes)
     name = _IDENTIFIER.fullmatch(as_text(command[key]) or as_text(as_dict(command[key]).get("name")))
     return _text_action(thought, as_json_text(command), name[1] if name else "")
 
@@ -141,7 +151,8 @@ def _read_step(turn: Turn, following: Sequence[Turn], index: int) -> Step:
         results.append(users.pop())
     if not results and not users:
         results = [after for after in following if after.role == "system"]
-    return Step(action, results, users[-1] if users else None, index)
+    placed = {*map(id, results), *map(id, users[-1:])}
+    return Step(action, results, users[-1] if users else None, index, [t for t in following if id(t) not in placed])
 
 
 def _is_output(users: Sequence[Turn]) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.agents import sandbox
+from tests.agents.teams import model
 from tests.agents.teams.model import ANSWER, GOODS, PLACES, TASK, Plan, Team, brief, report
 from tests.agents.teams.recording import RecordedTeam
 from tests.support.proxies import MODELS
@@ -94,6 +95,24 @@ async def test_a_fan_out_stays_within_the_cap(drive, provider, team, plan):
     assert re.search(r"conversation\.max_usd|response\.incomplete", result["error"])
     assert 0.25e9 < provider.bill <= 0.5e9
     assert [round(row["spent_usd"] * 1e9) for row in conversations] == [provider.bill]
+
+
+@pytest.mark.parametrize("team", ["supervisor", *HANDOFFS])
+@pytest.mark.parametrize("shelves", [0, 1])
+async def test_constant_transfers_with_work_between_are_no_loop(drive, provider, team, shelves):
+    plan = Plan(GOODS[:12], PLACES[:shelves], workers=1)
+    result, [conversation] = await drive(team, plan, {})
+    # A worker that hands back without looking or reporting has done nothing.
+    is_loop = not shelves and team != "supervisor"
+    assert (conversation["code"], "output" in result) == (("loop_detected", False) if is_loop else (None, True))
+    assert len(provider.seen) <= 10 if is_loop else not any("Note from" in seen.text for seen in provider.seen)
+
+
+async def test_one_part_handed_out_again_and_again_is_a_loop(drive, provider, monkeypatch):
+    excuses = iter(GOODS * 3)
+    monkeypatch.setattr(model, "report", lambda goods: f"I could not count them, as the {next(excuses)} fell over.")
+    _, [conversation] = await drive("agents_as_tools", Plan(GOODS[:1] * 60), {})
+    assert (conversation["code"], provider.handed_out <= 8) == ("loop_detected", True)
 
 
 if os.environ.get("RECORD"):

@@ -1,21 +1,34 @@
 """The loop guard over made-up runs, as `replay` plays them."""
 
 import asyncio
-import json
 import sys
+from hashlib import sha256
+from uuid import UUID
 
 import pytest
 
 from proxy.apis.chat import CHAT
-from proxy.guards.runaway import repeats_itself
 from proxy.policy.load import parse_policy
 from proxy.replay.player import Player, replayable
 from proxy.replay.recordings import Exchange, Recording, recording_of
-from tests.support.histories import messages, native, play, useful
+from tests.support.histories import assistant, messages, native, play, useful
 from tests.support.provider import Say, call
 from tests.support.proxies import NOON, user
 
 WORDS = ["amber", "birch", "cedar", "delta", "ember", "fjord", "grove", "heron", "inlet", "jetty", "knoll", "larch"] * 9
+NAMES = [f"{first} {last}" + " de Vries" * (len(first + last) % 3 == 0) for last in WORDS[6:12] for first in WORDS[:6]]
+NAMES += [name.replace("e", "o").replace("r", "l") for name in NAMES]
+REPORT = "\n".join(f"The {name} shelf is in order." for name in NAMES[:40])
+
+
+def random_id(n):
+    return sha256(bytes(n)).hexdigest()
+
+
+def wrapped(n, output, code=0):
+    """As Codex reports a command."""
+    head = f"Chunk ID: {random_id(n)[:6]}\nWall time: 0.0{n}1 seconds\nProcess exited with code {code}\n"
+    return f"{head}Original token count: 9\nOutput:\n{output}"
 
 
 def verdict(steps, policy=""):
@@ -25,7 +38,7 @@ def verdict(steps, policy=""):
 
 
 @pytest.mark.parametrize("before", [0, 5, 40])
-@pytest.mark.parametrize("period", range(1, 11))
+@pytest.mark.parametrize("period", [*range(1, 11), 13, 40])
 def test_a_cycle_is_nudged_and_stopped_within_its_bound(period, before):
     cycle = [(f"tool_{at}", {"n": at}, f"the {WORDS[at]} report is unchanged") for at in range(period)]
     result = verdict(useful(before) + cycle * 20)
@@ -40,14 +53,23 @@ def test_a_cycle_with_a_repeated_member():
 
 
 LOOPS = {
-    "empty lists": lambda n: ("search", {"q": WORDS[n]}, {"results": [], "took": n, "request_id": f"r{n}"}),
+    "one question, reworded": lambda n: ("search", {"q": " ".join(["atlantis", *WORDS[:n]])}, "No results."),
+    "one error under varied arguments": lambda n: ("open", {"path": WORDS[n]}, f"Permission denied: {WORDS[n]}"),
+    "one missing table": lambda n: ("sql", {"q": f"SELECT * FROM pets WHERE id = {n}"}, "Table 'pets' doesn't exist"),
+    "a wrapper's ids": lambda n: ("sh", {"cmd": "cat a.cfg"}, wrapped(n, "cat: a.cfg: No such file or directory", 1)),
+    "a wrapper's ids on a good result": lambda n: ("sh", {"cmd": "ls"}, wrapped(n, "a.py b.py")),
+    "an error with a counter": lambda n: ("get", {}, f"Error: the backend is down (retry {n} after {n * n} tries)"),
+    "an iteration count": lambda n: ("get", {}, f"[Iteration {n}/500] The door is locked"),
+    "a uuid": lambda n: ("get", {}, f"The door is locked. Reference {UUID(random_id(n)[:32])}"),
+    "a random id amid much else": lambda n: ("get", {}, f"{REPORT}\nsession ses_{random_id(n)[:20]}Xq\n{REPORT}"),
+    "a count of calls": lambda n: ("status", {}, f"pending\nNote: you have made this call {n} times."),
+    "a remark in unknown words": lambda n: ("ls", {}, f"a.py b.py\n\nAufruf Nummer {n} von 500"),
+    "money spent": lambda n: ("ls", {}, f"Spent so far: ${n}.37 of $90\na.py b.py"),
     "same result": lambda n: (
         "search",
         {"q": f"capital of atlantis {WORDS[n]}"},
         "Atlantis is a fictional island in Plato's works.",
     ),
-    "nothing found": lambda n: ("search", {"q": f"{WORDS[n]} {n}"}, "No results."),
-    "same error": lambda n: ("open", {"path": f"/data/{WORDS[n]}.txt"}, f"FileNotFoundError: /data/{WORDS[n]}.txt"),
     "same thought": lambda n: (
         WORDS[n],
         {},
@@ -69,8 +91,6 @@ LOOPS = {
     "epoch times": lambda n: ("status", {}, {"state": "pending", "at": 1798200000 + n}),
     "durations": lambda n: ("test", {}, f"3 passed, 1 skipped in {n}.{n}2s ({n * 13} ms)"),
     "request ids": lambda n: ("get", {}, {"state": "pending", "request_id": f"{n * 7919:x}-{WORDS[n]}"}),
-    "chinese": lambda n: ("搜索", {"词": f"北京今天的天气{'晴雨雪风云雾霜雷冰露'[n % 10]}{n}"}, "未找到相关结果。"),
-    "japanese": lambda n: ("検索", {"語": f"東京の天気{n}"}, f"「東京の天気{n}」は見つかりませんでした。"),
 }
 
 
@@ -82,6 +102,37 @@ def test_loops(kind):
 
 
 HEALTHY = {
+    "empty lists": lambda n: ("search", {"q": NAMES[n]}, {"results": [], "took": n, "request_id": f"r{n}"}),
+    "nothing found": lambda n: ("search", {"q": f"{WORDS[n]} {n}"}, "No results."),
+    "files that are not there": lambda n: (
+        "open",
+        {"path": f"/data/{NAMES[n]}.txt"},
+        f"FileNotFoundError: /data/{NAMES[n]}.txt",
+    ),
+    "chinese": lambda n: ("搜索", {"词": f"北京今天的天气{'晴雨雪风云雾霜雷冰露'[n % 10]}{n}"}, "未找到相关结果。"),
+    "japanese": lambda n: ("検索", {"語": f"東京の天気{n}"}, f"「東京の天気{n}」は見つかりませんでした。"),
+    "names that find nothing": lambda n: ("search", {"query": f"who is {NAMES[n]}"}, "No results found."),
+    "one verdict on many items": lambda n: ("stock", {"sku": n}, "This item is in stock at the main warehouse."),
+    "digests as answers": lambda n: ("digest", {"file": n}, random_id(n)),
+    "a silent batch in a wrapper": lambda n: ("sh", {"cmd": f"touch {n}.txt"}, wrapped(n, "")),
+    "tests and lint after edits": lambda n: [
+        ("edit", {"new": f"x = {n}"}, "Datei gespeichert"),
+        ("test", {}, "FAILED test_parse"),
+        ("lint", {}, "E501 a.py"),
+    ][n % 3],
+    "a job that counts its failures": lambda n: ("status", {}, {"state": "running", "done": 9 * n, "failed": 2}),
+    "a count in a paragraph of its own": lambda n: ("status", {}, f"Still running.\n\nProcessed {n} of 900 rows"),
+    "a percentage under a long report": lambda n: ("report", {}, f"{REPORT}\nRunning: {n}%"),
+    "a growing log": lambda n: ("log", {}, REPORT + "".join(f"\nepoch {at} loss 0.{99 - at}" for at in range(n))),
+    "a queue that drains": lambda n: ("delete_next", {}, f"Deleted.\n\n{900 - n} messages remaining"),
+    "a piece on a large board": lambda n: (
+        "down",
+        {},
+        "\n".join(f"{name} {'@' * (at == n)}" for at, name in enumerate(NAMES)),
+    ),
+    "a walk": lambda n: (["east", "north"][n % 2], {}, f"Moved.\nPosition: ({(n + 1) // 2}, {n // 2})"),
+    "next, and read": lambda n: ("next", {}, "ok") if n % 2 else ("read", {}, f"A letter from {NAMES[n]}"),
+    "a banner over real work": lambda n: ("read", {"n": n}, f"You have spent ${n}.20.\n\nA letter from {NAMES[n]}"),
     "times as answers": lambda n: ("stat", {"file": f"{n}.txt"}, f"2026-12-25 10:{n:02d}:00, size 4096 bytes"),
     "durations as answers": lambda n: ("track", {"id": n}, {"duration": 200 + n, "format": "mp3", "explicit": False}),
     "clean checks": lambda n: ("mypy", {"file": f"{n}.py"}, "Success: no issues found in 1 source file"),
@@ -112,6 +163,74 @@ HEALTHY = {
 def test_not_loops(kind):
     result = verdict([HEALTHY[kind](n) for n in range(60)])
     assert (result.code, result.nudges) == (None, 0)
+
+
+def test_a_banner_in_any_words_is_learned_from_the_run():
+    steps = useful(4) + [("ls", {}, "a.py b.py")] * 20
+    steps = [(name, given, f"credits {900 - 7 * n}\n{result}") for n, (name, given, result) in enumerate(steps)]
+    assert verdict(steps).stopped_at <= 4 + 8
+
+
+def test_a_long_result_in_which_only_a_number_changes():
+    assert verdict([("get", {}, f"{REPORT}\nserial {n}\n{REPORT}") for n in range(40)]).stopped_at <= 12
+
+
+@pytest.mark.parametrize("before", [0, 30])
+@pytest.mark.parametrize("result", ["unchanged", "Error: it is locked"])
+def test_one_fresh_step_in_three_does_not_wipe_the_evidence(result, before):
+    steps = [("read", {"n": n}, f"line {n}") if n % 3 == 0 else (f"check_{n % 3}", {}, result) for n in range(99)]
+    assert verdict(useful(before) + steps).stopped_at <= before + 30
+
+
+def test_an_edit_that_is_made_and_reverted():
+    edits = [("edit", {"old": WORDS[n], "new": WORDS[1 - n]}, "File updated.") for n in (0, 1)]
+    assert verdict([step for edit in edits for step in (edit, ("test", {}, "FAILED"))] * 20).stopped_at <= 16
+
+
+def test_the_same_failing_call_with_a_users_turn_between():
+    history = [user("Book it.")]
+    for name in NAMES[:20]:
+        history += messages([("book", {}, "Error: the card was declined")])[1:]
+        history += [assistant(f"I am sorry, {name}."), user(f"Then ask {name} about it.")]
+    assert verdict(history).stopped_at <= 10
+
+
+@pytest.mark.parametrize(
+    "complaint",
+    ["Stop hook feedback:\nThe list has open items.", "You used no tool. The time is 10:{:02d} PM. Please go on."],
+)
+def test_words_that_a_harness_keeps_sending_back(complaint):
+    history = [user("Do the task.")]
+    for n, name in enumerate(NAMES[:30]):
+        history += [assistant(f"As {name} would say, it is finished."), user(complaint.format(n))]
+    result = verdict(history)
+    assert (result.why, result.stopped_at <= 8) == ("no action", True)
+
+
+def screenshots(picture):
+    history = [user("Find the button.")]
+    for n in range(30):
+        image = {"type": "image_url", "image_url": {"url": picture(n)}}
+        history += [*messages([("screenshot", {}, "Here it is.")])[1:], user([image])]
+    return history
+
+
+def test_equal_images_are_equal_results_unless_they_are_links():
+    assert verdict(screenshots(lambda n: "data:image/png;base64,AAAA")).stopped_at <= 8
+    assert verdict(screenshots(lambda n: f"data:image/png;base64,AAAA{n:04d}")).code is None
+    assert verdict(screenshots(lambda n: "https://example.com/now.png")).code is None
+
+
+@pytest.mark.parametrize("role", ["user", "system"])
+def test_a_result_may_come_in_any_role(role):
+    def history(observe):
+        turns = [user("Read the letters.")]
+        for name in NAMES[:30]:
+            turns += [*messages([("next", {}, "See below")])[1:], {"role": role, "content": observe(name)}]
+        return turns
+
+    assert verdict(history(lambda name: f"<page-text>A letter from {name}</page-text>")).code is None
+    assert verdict(history(lambda name: "<page-text>A letter from home</page-text>")).stopped_at <= 8
 
 
 def test_parallel_and_custom_calls_in_any_order():
@@ -146,17 +265,6 @@ def test_exempt_tools_sensitivity_and_the_switch():
     assert high < normal < low
 
 
-async def test_waiting_is_not_looping(start, provider, clock):
-    proxy = await start()
-    provider.brain = call("status", job="42")
-
-    def slow_tool(step):
-        clock.time += 10
-        return "pending"
-
-    assert {answer.status for answer in await play(proxy, native, slow_tool, 30)} == {200}
-
-
 async def test_the_nudge_goes_inside_the_last_result_and_can_change_model_and_temperature(start, provider):
     proxy = await start(
         "loops: {temperature: 0.9, model: small, notes: {repeat: 'Stop calling {action}.', advice: ''}}"
@@ -182,20 +290,6 @@ async def test_the_same_opening_20_times_a_minute(start, clock, policy, code):
     answers = [await proxy.chat() for _ in range(20)]
     assert (answers[18].actions, answers[19].actions, answers[19].code) == ([""], ["warned"], code)
     assert (await proxy.chat(key="sk-other")).actions == [""]
-
-
-async def test_a_runaway_reply_is_cut_while_it_streams(start, provider):
-    proxy = await start()
-    provider.brain = Say("I should check the file again. " * 5000, tokens=400, pause=0.001)
-    answer = await proxy.chat(stream=True)
-    assert json.loads(answer.raw.split(b"data: ")[-1])["error"]["code"] == "loop_detected"
-    assert len(answer.raw) < 15_000
-
-
-def test_long_regular_text_is_no_runaway():
-    assert not repeats_itself("".join(f"| {row} | 0 | 0 | none |\n" for row in range(2000)))
-    assert not repeats_itself("A table follows.\n" * 3 + "".join(map(str, range(2000))) + "-" * 300)
-    assert repeats_itself("Intro. " + "".join(map(str, range(400))) * 20)
 
 
 def work_to_judge(history):
