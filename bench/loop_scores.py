@@ -1,15 +1,18 @@
 """Scores the loop guard, beside rival rules, on runs labelled `healthy` or `loop` (with `loop_onset`)."""
 
+import argparse
 import asyncio
 import gzip
 import json
-import sys
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from proxy.apis.chat import CHAT
+from proxy.guards import loops as guard
 from proxy.policy.load import parse_policy
 from proxy.replay.player import Player, replayable
 from proxy.replay.recordings import recording_of
@@ -18,7 +21,11 @@ from proxy.runs.results import result_text
 from proxy.runs.steps import steps_backwards
 
 Pairs = list[tuple[bytes, str]]  # each step's call and result
-LONG_RUN = 20
+Verdicts = dict["Run", tuple[int | None, bool]]  # where each run was stopped, and whether it was nudged
+LONG_RUN = 40
+# The levels among which each source's are chosen, without that source: (the stop, the patience, where that begins).
+LEVELS = list(product((9, 12, 15), (1, 1.5, 2), (2, 6)))
+MOST_STOPPED, MOST_LONG_STOPPED = 0.007, 0.02
 
 
 def equal_calls(count: int, pairs: Pairs) -> bool:
@@ -40,7 +47,7 @@ RIVALS: dict[str, Callable[[Pairs], bool]] = {
 
 class Run:
     def __init__(self, record: dict[str, Any]) -> None:
-        self.record = record
+        self.record, self.is_loop = record, record["label"] == "loop"
         turns = CHAT.request({"model": "m", "messages": record["messages"]}).turns
         steps = list(steps_backwards(turns))[::-1]
         self.pairs: Pairs = [
@@ -75,28 +82,76 @@ def ours(sensitivity: str) -> Callable[[Run], tuple[int | None, bool]]:
     return verdict
 
 
-def main(path: str) -> None:
-    with (gzip.open if path.endswith(".gz") else open)(path, "rb") as file:
-        runs = [Run(record) for record in map(json.loads, file) if record["label"] in ("healthy", "loop")]
-    healthy = [run for run in runs if run.record["label"] == "healthy"]
-    loops = [run for run in runs if run.record["label"] == "loop"]
-    long = [run for run in healthy if len(run.pairs) >= LONG_RUN]
-    print(f"{len(healthy)} healthy runs ({len(long)} of {LONG_RUN} steps or more), {len(loops)} loops\n")
-    print(
-        "| Rule | Loops caught | Saved | Healthy stopped | Long healthy stopped | Healthy nudged |\n|---"
-        + "|---:" * 5
-        + "|"
-    )
+def scores(runs: list[Run], verdicts: Verdicts) -> list[float]:
+    """The shares of: loops caught, their text saved, healthy runs stopped, long ones stopped, healthy runs nudged."""
+    loops, healthy = [run for run in runs if run.is_loop], [run for run in runs if not run.is_loop]
+    groups = [
+        [verdicts[run][0] is not None for run in loops],
+        [run.saved(verdicts[run][0]) for run in loops],
+        [verdicts[run][0] is not None for run in healthy],
+        [verdicts[run][0] is not None for run in healthy if len(run.pairs) >= LONG_RUN],
+        [verdicts[run][1] for run in healthy],
+    ]
+    return [sum(group) / max(1, len(group)) for group in groups]
+
+
+def print_table(first: str, rows: dict[str, list[float]]) -> None:
+    print(f"| {first} | Loops caught | Saved | Healthy stopped | Long healthy stopped | Healthy nudged |")
+    print("|---" + "|---:" * 5 + "|")
+    for name, shares in rows.items():
+        print(f"| {name} | {shares[0]:.1%} | {shares[1]:.1%} | {shares[2]:.2%} | {shares[3]:.2%} | {shares[4]:.1%} |")
+    print(flush=True)
+
+
+def described(runs: list[Run]) -> str:
+    loops, long = sum(run.is_loop for run in runs), sum(len(run.pairs) >= LONG_RUN for run in runs if not run.is_loop)
+    return f"{loops} loops, {len(runs) - loops} healthy, {long} of them long"
+
+
+def compare_rules(runs: list[Run]) -> None:
     rules = {f"loopfuse, {level}": ours(level) for level in ("low", "normal", "high")}
-    for name, rule in (rules | {name: partial(rival, rule) for name, rule in RIVALS.items()}).items():
-        verdicts = {run: rule(run) for run in runs}
-        stopped = [
-            sum(verdicts[run][0] is not None for run in group) / max(1, len(group)) for group in (loops, healthy, long)
-        ]
-        saved = sum(run.saved(verdicts[run][0]) for run in loops) / max(1, len(loops))
-        nudged = f"{sum(verdicts[run][1] for run in healthy) / max(1, len(healthy)):.1%}" if name in rules else ""
-        print(f"| {name} | {stopped[0]:.1%} | {saved:.1%} | {stopped[1]:.2%} | {stopped[2]:.2%} | {nudged} |")
+    rules |= {name: partial(rival, rule) for name, rule in RIVALS.items()}
+    print_table("Rule", {name: scores(runs, {run: rule(run) for run in runs}) for name, rule in rules.items()})
+
+
+def leave_each_source_out(corpora: dict[str, list[Run]]) -> None:
+    """Scores each source at the levels that catch most of the others' loops, and stop few enough of their runs."""
+    runs, by_levels = [run for corpus in corpora.values() for run in corpus], dict[tuple[float, ...], Verdicts]()
+    for stop, patience, start in LEVELS:
+        with patch.multiple(guard, STOP_AT={"normal": stop}, PATIENCE=patience, PATIENCE_FROM=start):
+            rule = ours("normal")
+            by_levels[stop, patience, start] = {run: rule(run) for run in runs}
+
+    def merit(others: list[Run], levels: tuple[float, ...]) -> tuple[float, ...]:
+        caught, saved, stopped, long_stopped, _ = scores(others, by_levels[levels])
+        return -max(0, stopped - MOST_STOPPED), -max(0, long_stopped - MOST_LONG_STOPPED), caught, -stopped, saved
+
+    rows, held_out = {}, Verdicts()
+    for source in sorted({run.record["source"] for run in runs}):
+        own = [run for run in runs if run.record["source"] == source]
+        levels = max(by_levels, key=partial(merit, [run for run in runs if run.record["source"] != source]))
+        held_out |= {run: by_levels[levels][run] for run in own}
+        rows[f"{source} ({described(own)}) at {levels}"] = scores(own, held_out)
+    print_table("Left out", rows | {name: scores(corpus, held_out) for name, corpus in corpora.items()})
+
+
+def read(path: str) -> list[Run]:
+    with (gzip.open if path.endswith(".gz") else open)(path, "rb") as file:
+        return [Run(record) for record in map(json.loads, file) if record["label"] in ("healthy", "loop")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="bench/loops")
+    parser.add_argument("files", nargs="+", metavar="FILE")
+    parser.add_argument("--leave-out", action="store_true", help="choose the levels without each source in turn")
+    options = parser.parse_args()
+    corpora = {Path(path).name: read(path) for path in options.files}
+    if options.leave_out:
+        return leave_each_source_out(corpora)
+    for name, runs in corpora.items():
+        print(f"{name}: {described(runs)}\n")
+        compare_rules(runs)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1]) if len(sys.argv) == 2 else sys.exit("usage: bench/loops FILE")
+    main()

@@ -65,7 +65,7 @@ def add_step(state: LoopState, new: NewStep, step: Step, loops: Loops) -> tuple[
     weight = progress.NEW if _has_unseen_media(turns) else progress.weigh(state, seen)
     if new.delegates_again:
         is_news = weight.amount < 0 and not result.error
-        weight = Weight(1 if is_news else progress.RETRIED, "delegation", weight.distance)
+        weight = Weight(progress.SLIGHT if is_news else progress.RETRIED, "delegation", weight.distance)
 
     latest, number = StepPrint(action, result.whole, result.answer, result.error, result.shape), state.step_count + 1
     made_progress = state.progress + (weight.amount < 0)
@@ -74,7 +74,7 @@ def add_step(state: LoopState, new: NewStep, step: Step, loops: Loops) -> tuple[
     return replace(
         state, steps=(*state.steps[1 - RECENT_STEPS :], latest), step_count=number, progress=made_progress,
         staleness=max(0, state.staleness + weight.amount), kind=weight.kind,
-        cycles=_cycles(state, latest) if weight.kind else (),
+        cycles=_cycles(state, latest) if weight.distance else (),
         sightings=memory.with_sighting(state.sightings, sighting, same_step),
         lines=memory.with_lines(state.lines, unseen), edges=result.edges,
         changed_at=number if not weight.kind and progress.is_change(state, seen) else state.changed_at,

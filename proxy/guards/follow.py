@@ -34,9 +34,12 @@ def read_steps(run: Run, verdict: Verdict) -> Verdict:
         state,
         has_history=has_history,
         instructions=run.recogniser.instructions if not request.references else state.instructions,
+        opening=state.opening or run.recogniser.opening,
     )
     if _is_handed_over(run, step):
         return replace(verdict.with_state(follow=state), new_steps=(NewStep(Step(None, []), False, 0),))
+    if not has_history and state.awaits_result and state.opening == run.recogniser.opening:
+        return verdict  # one of a batch of equal requests
     if step is None or (request.references and _is_only_referred_to(step)):
         # Whatever looks like a step in a thread's first request is an example.
         step = Step(None, [], turns[-1]) if run.is_new_thread else _step_without_history(turns, state)

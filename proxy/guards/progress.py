@@ -14,6 +14,7 @@ from proxy.runs.state import ActionPrint, LoopState, StepPrint
 RETRIED = 4  # it tried much the same thing again, to the same effect
 STALE = 3  # such as an equal call with an unchanged, good result, which may be a short wait
 DOUBTFUL = 1.5  # such as a long result in which a number changed
+SLIGHT = 1  # such as a failure that it may be waiting out
 WAITING_SECONDS = 2
 SURELY_WAITING_SECONDS = 10
 NEAR = 3  # steps; to look again at something from further back is common in healthy runs
@@ -67,34 +68,43 @@ def is_change(state: LoopState, seen: Seen) -> bool:
 
 def _repeat(state: LoopState, seen: Seen) -> Weight | None:
     """The same call as some time before, with nothing new in its result."""
-    result, earlier, amount = seen.result, seen.same_step, float(STALE)
-    if not seen.same_call:
-        return None
+    earlier, is_sure = _like_step(state, seen)
     if not earlier:
-        same_shape = last_sighting(state.sightings, seen.action.whole, result.shape)
-        if same_shape and result.error:
-            earlier = same_shape
-        elif not seen.new_lines and (seen.new.is_rebuilt or not result.is_sampled):
-            earlier, amount = seen.same_call, STALE if seen.new.is_rebuilt and not result.is_sampled else DOUBTFUL
-        elif same_shape and seen.new_lines < LITTLE_NEW * len(result.lines) and result.meaning != "pending":
-            earlier, amount = same_shape, DOUBTFUL
-        else:
-            return None
+        return None
+    if _has_reason_to_repeat(state, seen, earlier):
+        return NEUTRAL
     distance = state.step_count + 1 - earlier.step
-    if (earlier.step < state.changed_at and not _undoes_change(state, seen)) or (
-        earlier.step <= state.heard_at and not result.error
-    ):
-        return NEUTRAL
-    progress = state.progress - earlier.progress
-    is_formality = result.meaning == "done" or seen.action.purpose == "handoff"
-    if is_formality and result.is_short and (progress or _has_new_thought(state, seen.action)):
-        return NEUTRAL
-    is_habit = earlier.times > 1 and progress <= BUSY * distance
-    if amount == STALE and (result.error or (is_habit and earlier.times > 2)):
-        amount = RETRIED
+    is_habit = earlier.times > 1 and state.progress - earlier.progress <= BUSY * distance
+    is_stubborn = seen.result.error or (is_habit and earlier.times > 2)
+    amount = DOUBTFUL if not is_sure else RETRIED if is_stubborn else STALE
     return Weight(
         amount * (1 if is_habit else min(1, NEAR / distance)), "repeat" if distance == 1 else "cycle", distance
     )
+
+
+def _like_step(state: LoopState, seen: Seen) -> tuple[Sighting | None, bool]:
+    """Also whether it is sure that nothing is new."""
+    result = seen.result
+    if seen.same_step or not seen.same_call:
+        return seen.same_step, True
+    same_shape = last_sighting(state.sightings, seen.action.whole, result.shape)
+    if same_shape and result.error:
+        return same_shape, True
+    if not seen.new_lines and (seen.new.is_rebuilt or not result.is_sampled):
+        return seen.same_call, seen.new.is_rebuilt and not result.is_sampled
+    tells_progress = result.meaning == "pending" or any(b"%" in line for line in result.lines.values())
+    return None if tells_progress or seen.new_lines >= LITTLE_NEW * len(result.lines) else same_shape, False
+
+
+def _has_reason_to_repeat(state: LoopState, seen: Seen, earlier: Sighting) -> bool:
+    result = seen.result
+    if earlier.step < state.changed_at and not _undoes_change(state, seen):
+        return True
+    if earlier.step <= state.heard_at and not result.error:
+        return True
+    # Such as "next page" or a transfer, whose effect shows in the steps or the words around it.
+    is_formality = result.is_short and (result.meaning == "done" or seen.action.purpose == "handoff")
+    return is_formality and (state.progress > earlier.progress or _has_new_thought(state, seen.action))
 
 
 def _undoes_change(state: LoopState, seen: Seen) -> bool:
@@ -105,7 +115,7 @@ def _undoes_change(state: LoopState, seen: Seen) -> bool:
 
 
 def _has_new_thought(state: LoopState, action: ActionPrint) -> bool:
-    is_long = len(action.thought) == 2 * SAMPLED_WORDS
+    is_long = _words_in(action.thought) == SAMPLED_WORDS
     return is_long and all(likeness(action.thought, step.action.thought) < ALIKE_ACTIONS for step in state.steps)
 
 
@@ -126,18 +136,26 @@ def _variation(state: LoopState, seen: Seen) -> Weight | None:
         return None
     nearest, earlier = min(same), [step.action for step in same.values()]
     same_thought = any(likeness(action.thought, other.thought) >= ALIKE_THOUGHTS for other in earlier)
-    if result.error:  # but a name from the call, missing each time, shows that the question is the same
-        may_be_batch = result.meaning == "miss" and not (result.blames_call and same[nearest].answer == result.answer)
-    elif result.meaning == "done":
-        may_be_batch = result.is_short
-    else:  # a verdict on one item, such as "in stock"
-        is_brief = result.size <= (BRIEF_BYTES if action.length >= FEW_WORDS else SENTENCE_BYTES)
-        may_be_batch = is_brief and not (same_thought and len(action.thought) > 4 * FEW_WORDS)
-    if may_be_batch and _is_next_item(action, earlier, is_nudged=state.nudged):
+    if _suits_a_batch(seen, same[nearest], same_thought) and _is_next_item(action, earlier, is_nudged=state.nudged):
         return NEUTRAL
     alike = same_thought or likeness(action.words, earlier[0].words) >= ALIKE_ACTIONS
     kind = "same_error" if result.error else "same_thought" if same_thought else "same_result"
     return Weight(RETRIED if alike and nearest == 1 else STALE, kind, nearest)
+
+
+def _suits_a_batch(seen: Seen, earlier: StepPrint, same_thought: bool) -> bool:
+    """Whether many items might each get this result."""
+    action, result = seen.action, seen.result
+    if result.meaning in ("nothing", "miss"):  # unless it names the same part of each call as what is missing
+        return not (result.blames_call and earlier.answer == result.answer)
+    if result.meaning != "content":
+        return not result.error
+    is_verdict = result.size <= (BRIEF_BYTES if action.length >= FEW_WORDS else SENTENCE_BYTES)  # such as "in stock"
+    return is_verdict and not (same_thought and _words_in(action.thought) > 2 * FEW_WORDS)
+
+
+def _words_in(sample: bytes) -> int:
+    return len(sample) // 2
 
 
 def _is_next_item(action: ActionPrint, earlier: list[ActionPrint], *, is_nudged: bool) -> bool:
@@ -157,7 +175,7 @@ def _talk(state: LoopState, seen: Seen) -> Weight | None:
     action, result = seen.action, seen.result
     for distance, step in enumerate(reversed(state.steps), 1):
         if step.shape == result.shape and step.action.purpose == "speech":
-            is_complaint = result.meaning == "error" or (seen.new.is_markup and len(action.words) < 2 * SAMPLED_WORDS)
+            is_complaint = result.meaning == "error" or (seen.new.is_markup and _words_in(action.words) < SAMPLED_WORDS)
             if is_complaint or (
                 step.result == result.whole and likeness(action.words, step.action.words) >= ALIKE_THOUGHTS
             ):
@@ -168,11 +186,17 @@ def _talk(state: LoopState, seen: Seen) -> Weight | None:
 def _unless_waiting(state: LoopState, seen: Seen, weight: Weight) -> Weight:
     new, meaning, purpose = seen.new, seen.result.meaning, seen.action.purpose
     # One call may sleep and the next look. A job that says it is at work is also waited on while the model thinks.
-    seconds = new.step_seconds if meaning == "pending" else max(new.tool_seconds, state.tool_seconds)
-    if max(seconds, state.tool_seconds) < (
-        SURELY_WAITING_SECONDS if new.is_rebuilt and not purpose else WAITING_SECONDS
-    ):
+    seconds = max(new.step_seconds if meaning == "pending" else new.tool_seconds, state.tool_seconds)
+    is_slow_anyway = new.is_rebuilt and not purpose  # as a browser is
+    if seconds < (SURELY_WAITING_SECONDS if is_slow_anyway else WAITING_SECONDS):
         return weight
-    if meaning == "error":  # as when it waits for a server to come up
-        return weight._replace(amount=1) if {purpose, state.steps[-1].action.purpose} & {"wait", "sleep"} else weight
-    return weight if meaning == "timeout" and purpose != "wait" else NEUTRAL
+    means_to_wait = not {purpose, state.steps[-1].action.purpose}.isdisjoint(("wait", "sleep"))
+    slight = Weight(SLIGHT, weight.kind)
+    match meaning:
+        case "timeout":
+            return NEUTRAL if purpose == "wait" else weight
+        case "error":  # perhaps a server is still coming up
+            return slight if means_to_wait else weight
+        case "miss":
+            return NEUTRAL if means_to_wait else slight
+    return NEUTRAL

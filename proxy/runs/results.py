@@ -26,7 +26,7 @@ class Result(Struct, frozen=True):
     whole: int  # without noise
     answer: int  # for comparing the results of different calls
     shape: int  # without any number, or the first and last of many lines
-    error: int  # of a failure, without numbers or the words that echo its call; else 0
+    error: int  # of a failure, without the words that echo its call; else 0
     blames_call: bool  # it is a failure that quotes a name from its call
     lines: dict[int, bytes]  # those with the lowest hashes, which two like texts share
     is_sampled: bool  # it has more lines than those
@@ -67,7 +67,7 @@ def read_result(
     wording = inside.translate(None, noise.DIGITS)
     is_failure = meaning in FAILURES
     return Result(
-        meaning="content" if media and meaning == "done" else meaning,
+        meaning="content" if media and meaning in ("done", "receipt") else meaning,
         whole=whole,
         answer=_in_any_order([*raws, *media]) if len(text) < _INCIDENTAL_NOISE else whole,
         shape=crc32(b"".join([wording.translate(None, b" \t\r\n"), *media])),

@@ -51,6 +51,7 @@ class FollowState(Stored, frozen=True):
     awaits_result: bool = False
     has_history: bool = False  # its last request held an earlier reply
     instructions: int = 0
+    opening: str = ""  # a fingerprint of its first request
 
 
 class LimitsState(Stored, frozen=True):

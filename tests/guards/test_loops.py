@@ -113,6 +113,12 @@ HEALTHY = {
     "japanese": lambda n: ("検索", {"語": f"東京の天気{n}"}, f"「東京の天気{n}」は見つかりませんでした。"),
     "names that find nothing": lambda n: ("search", {"query": f"who is {NAMES[n]}"}, "No results found."),
     "one verdict on many items": lambda n: ("stock", {"sku": n}, "This item is in stock at the main warehouse."),
+    "a batch of receipts": lambda n: (
+        "mail",
+        {"to": n, "subject": "The minutes of our last meeting"},
+        "The relay accepted your message for delivery.",
+    ),
+    "a batch of long successes": lambda n: ("install", {"name": f"lib{n}"}, f"Successfully installed.\n{REPORT}"),
     "digests as answers": lambda n: ("digest", {"file": n}, random_id(n)),
     "a silent batch in a wrapper": lambda n: ("sh", {"cmd": f"touch {n}.txt"}, wrapped(n, "")),
     "tests and lint after edits": lambda n: [

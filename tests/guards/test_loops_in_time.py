@@ -17,8 +17,10 @@ SLOW = {
     "a file to come": (call("sh", command="sleep 2; ls out"), "ls: out: No such file or directory", 2, False),
     "a wait that times out": (call("wait_agent"), "Wait timed out.", 10, False),
     "a wait on a running job": (call("output"), "<result>timeout</result><status>running</status>", 30, False),
+    "an empty inbox": (call("inbox"), "No new messages.", 5, False),
     "a quick poll": (STUCK, "running", 0.2, True),
     "a command that times out": (call("sh", command="sleep 60; make"), TIMED_OUT, 10, True),
+    "a command that is ended": (call("sh", command="sleep 60"), "Killed on timeout; is it waiting for input?", 9, True),
     "a slow failure": (call("fetch"), "Error: connection reset", 30, True),
     "a job that has failed": (STUCK, '{"status": "failed"}', 5, True),
 }
@@ -38,6 +40,19 @@ async def test_waiting_is_not_looping_and_failing_slowly_is(start, provider, clo
 
     answers = await play(proxy, native, slow_tool, 8 if is_loop else 40)
     assert outcome(answers) == (("loop_detected", True) if is_loop else (None, False))
+
+
+@pytest.mark.parametrize(
+    ("say", "result"), [(call("sh", command="sleep 5; curl app"), "Connection refused"), (STUCK, "404 Not Found")]
+)
+async def test_a_failure_may_be_waited_out_for_a_while(start, provider, clock, say, result):
+    proxy, provider.brain = await start(), say
+
+    def slow_tool(step):
+        clock.time += 5
+        return result
+
+    assert 12 <= len(await play(proxy, native, slow_tool, 40)) <= 16
 
 
 async def test_one_call_may_sleep_and_the_next_look(start, provider, clock):
