@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
-from msgspec.structs import replace
 
 from proxy.apis.fields import wrong_type
 from proxy.apis.request import Body, Request
 from proxy.apis.sse import EventSplitter, event_data
-from proxy.core.chat import Attachment, Reply, ToolCall, Usage
+from proxy.apis.stream_reader import StreamReader
+from proxy.core.chat import Attachment, Reply, Usage
 from proxy.core.dialects import Dialect
 from proxy.core.json import Json, as_dict, as_text, encode, parse_parts, parse_reply, split_array, split_request
 
@@ -29,53 +29,6 @@ class Sending(Struct, frozen=True):
     ask_usage: bool
     foreign: bool = False  # the history was written for another provider
     verbatim: bool = False  # shadow mode: don't even move the caller's limit
-
-
-class StreamReader(ABC):
-    """Follows a reply as it streams."""
-
-    def __init__(self) -> None:
-        self.started = False  # some content has arrived
-        self.finished = False  # the model has stopped
-        self.ended = False  # and nothing more will come
-        self.usage_is_final = False  # some providers also send running totals
-        self.prose: list[str] = []  # text and reasoning, in order
-        self.arguments: list[str] = []  # of tool calls, likewise
-        self.moves = 0  # events that show life, as keep-alive filler does not
-        self.pieces = self.output_bytes = self.call_count = 0
-        self.truncated = False
-        self.usage: Usage | None = None
-        self.error: Json | None = None
-
-    @abstractmethod
-    def read(self, data: bytes) -> bool:
-        """Takes one event's data; False if the client must not see this event."""
-
-    @abstractmethod
-    def written(self) -> Reply:
-        """Its text and calls so far."""
-
-    @abstractmethod
-    def calls(self) -> Sequence[ToolCall]:
-        """So far. The last may be unfinished."""
-
-    def reply(self) -> Reply:
-        return replace(
-            self.written(), usage=self.usage, output_bytes=self.output_bytes, pieces=self.pieces,
-            truncated=self.truncated, error=self.error,
-        )  # fmt: skip
-
-    def saw(self, piece: str, *, prose: bool = True) -> None:
-        self.started = True
-        self.pieces += bool(piece)
-        self.moves += 1
-        self.output_bytes += len(piece) if piece.isascii() else len(piece.encode())
-        if prose:
-            self.prose.append(piece)
-
-    def saw_arguments(self, piece: str) -> None:
-        self.saw(piece, prose=False)
-        self.arguments.append(piece)
 
 
 class Api(ABC):

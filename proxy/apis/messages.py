@@ -4,17 +4,17 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec.structs import replace
-
 from proxy.apis import sse
-from proxy.apis.api import ConversationApi, Sending, StreamReader, messages_of, read_content
+from proxy.apis.api import ConversationApi, Sending, messages_of, read_content
 from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
 from proxy.apis.messages_billing import most_searches, read_advisors, read_fallbacks, read_usage
+from proxy.apis.messages_replies import MessagesStream, read_calls
 from proxy.apis.request import Body, Request
-from proxy.core.chat import ONE_SEARCH, Reply, ToolCall, Turn, Usage
+from proxy.apis.stream_reader import StreamReader
+from proxy.core.chat import ONE_SEARCH, Reply, Turn, Usage
 from proxy.core.dialects import Dialect
-from proxy.core.json import Json, as_count, as_dict, as_dicts, as_json_text, as_text, encode, parse_reply
+from proxy.core.json import Json, as_count, as_dict, as_dicts, as_text, encode, parse_reply
 
 _LEAST_THINKING_BUDGET = 1024
 _ERROR_TYPES = {
@@ -69,7 +69,7 @@ class Messages(ConversationApi):
         blocks, usage = as_dicts(body.get("content")), read_usage(as_dict(body.get("usage")), dialect)
         return Reply(
             "".join(as_text(block.get("text")) for block in blocks if block.get("type") == "text"),
-            _read_calls(blocks),
+            read_calls(blocks),
             usage,
             0 if usage else len(encode(blocks)),
             truncated=body.get("stop_reason") in ("max_tokens", "pause_turn"),
@@ -151,7 +151,7 @@ def _read_message(message: Any, index: int) -> list[Turn]:
     text, media = read_content(content, where)
     blocks = as_dicts(content)
     if role != "user":
-        return [Turn(role, text, index, _read_calls(blocks), media=media)]
+        return [Turn(role, text, index, read_calls(blocks), media=media)]
     turns = []
     for block in blocks:
         if block.get("type") == "tool_result":
@@ -159,66 +159,6 @@ def _read_message(message: Any, index: int) -> list[Turn]:
             failed = bool(block.get("is_error")) or block.get("status") == "failed"
             turns.append(Turn("tool", result, index, (), as_text(block.get("tool_use_id")), failed, shows))
     return [*turns, Turn("user", text, index, media=media)] if text or media or not turns else turns
-
-
-def _read_calls(blocks: list[Json]) -> tuple[ToolCall, ...]:
-    return tuple(
-        ToolCall(as_text(block.get("id")), as_text(block.get("name")), as_json_text(block.get("input")))
-        for block in blocks
-        if block.get("type") == "tool_use"
-    )
-
-
-class MessagesStream(StreamReader):
-    def __init__(self, dialect: Dialect) -> None:
-        super().__init__()
-        self._dialect = dialect
-        self._reported: Json = {}
-        self._text: list[str] = []
-        self._calls: list[tuple[ToolCall, list[str]]] = []
-        self._in_call, self._id = False, ""
-
-    def read(self, data: bytes) -> bool:
-        event = as_dict(parse_reply(data))
-        delta = as_dict(event.get("delta"))
-        self.moves += event.get("type") != "ping"
-        match event.get("type"):
-            case "content_block_delta":
-                piece = as_text(delta.get("text") or delta.get("thinking") or delta.get("partial_json"))
-                (self.saw_arguments if "partial_json" in delta else self.saw)(piece)
-                if "text" in delta:
-                    self._text.append(piece)
-                elif self._in_call:
-                    self._calls[-1][1].append(piece)
-            case "content_block_start":
-                calls = _read_calls([as_dict(event.get("content_block"))])
-                self._calls += [(call, []) for call in calls]
-                self._in_call, self.call_count = bool(calls), len(self._calls)
-                self.started |= self._in_call
-            case "message_start":
-                self._count(message := as_dict(event.get("message")))
-                self._id = as_text(message.get("id"))
-            case "message_delta":
-                self._count(event)
-                if delta.get("stop_reason"):
-                    self.started = self.finished = self.usage_is_final = True
-                    self.truncated = delta["stop_reason"] in ("max_tokens", "pause_turn")
-            case "message_stop":
-                self.ended = True
-                return self.finished
-            case "error":
-                self.error = as_dict(event.get("error")) or {"message": "The stream failed."}
-        return True
-
-    def _count(self, holder: Json) -> None:
-        self._reported |= {key: value for key, value in as_dict(holder.get("usage")).items() if value is not None}
-        self.usage = read_usage(self._reported, self._dialect)
-
-    def calls(self) -> tuple[ToolCall, ...]:
-        return tuple(replace(call, arguments="".join(parts) or call.arguments) for call, parts in self._calls)
-
-    def written(self) -> Reply:
-        return Reply("".join(self._text), self.calls(), references=(self._id,) if self._id else ())
 
 
 MESSAGES = Messages()

@@ -3,7 +3,6 @@
 import secrets
 import time
 from collections.abc import Mapping
-from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -11,18 +10,18 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from proxy.apis import sse
-from proxy.apis.api import ConversationApi, Sending, StreamReader, read_content
+from proxy.apis.api import ConversationApi, Sending, read_content
 from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
-from proxy.apis.hosted_tools import image_model, paid_tools, with_hosted_tools
-from proxy.apis.openai_usage import read_usage
+from proxy.apis.hosted_tools import image_model, paid_tools
 from proxy.apis.request import Body, Request
+from proxy.apis.responses_replies import ResponsesStream, compaction_id, read_call, read_response
+from proxy.apis.stream_reader import StreamReader
 from proxy.core.chat import Reply, ToolCall, Turn, Usage
 from proxy.core.dialects import Dialect
-from proxy.core.json import Json, as_count, as_dict, as_dicts, as_json_text, as_text, encode, parse_reply, split_array
+from proxy.core.json import Json, as_count, as_dict, as_dicts, as_json_text, as_text, encode, split_array
 
 _NO_BACKGROUND = "loopfuse can't meter background responses. Send the call without 'background'."
-_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
 
 class Responses(ConversationApi):
@@ -55,7 +54,7 @@ class Responses(ConversationApi):
             tier=as_text(fields.get("service_tier")),
             session=conversation,
             references=tuple(references),
-            compaction=_compaction_id(bytes(compacted[-1])) if compacted else "",
+            compaction=compaction_id(bytes(compacted[-1])) if compacted else "",
             stored_prompt=as_text(as_dict(fields.get("prompt")).get("id")),
             unmetered=_NO_BACKGROUND if optional(fields, "background", bool) else "",
             stored_conversation=bool(conversation),
@@ -73,7 +72,7 @@ class Responses(ConversationApi):
         return changes
 
     def read_reply(self, body: Json, dialect: Dialect) -> Reply:
-        return _read_response(body, dialect)
+        return read_response(body, dialect)
 
     def stream_reader(self, request: Request, sending: Sending) -> StreamReader:
         return ResponsesStream(sending.dialect)
@@ -169,22 +168,8 @@ def _items(body: Body) -> tuple[list[Raw], list[_Outline]]:
         raise wrong_type("input", "a string or an array of items") from None
 
 
-def _compaction_id(encrypted: bytes) -> str:
-    """Clients may drop such an item's id, but not its content."""
-    return f"compaction {sha256(encrypted).hexdigest()}"
-
-
 def _text_key(item: Json) -> str:
     return "output" if "output" in item else "content"
-
-
-def _read_call(item: Json) -> ToolCall | None:
-    kind = as_text(item.get("type"))
-    if not kind.endswith("_call") or "call_id" not in item:  # without a call id, the provider ran it itself
-        return None
-    arguments: Any = next((item[key] for key in ("arguments", "input", "action", "operation") if key in item), None)
-    name = as_text(item.get("name")) or kind.removesuffix("_call")
-    return ToolCall(as_text(item["call_id"]), name, as_json_text(arguments), kind != "function_call")
 
 
 def _read_turns(items: list[Json], first: int) -> list[Turn]:
@@ -210,72 +195,9 @@ def _read_turns(items: list[Json], first: int) -> list[Turn]:
             if role:
                 text, media = read_content(item.get("content"), f"input[{index}].content")
                 turns[-1] = replace(turns[-1], text=text, media=media)
-            elif call := _read_call(item):
+            elif call := read_call(item):
                 calls.setdefault(len(turns) - 1, []).append(call)
     return [replace(turn, calls=tuple(calls[at])) if at in calls else turn for at, turn in enumerate(turns)]
-
-
-def _read_response(body: Json, dialect: Dialect) -> Reply:
-    output = as_dicts(body.get("output"))
-    parts = [
-        part
-        for item in output
-        if item.get("type") == "message" and item.get("role") != "user"
-        for part in as_dicts(item.get("content"))
-    ]
-    usage = read_usage(body, dialect, "input", "output")
-    compactions = [
-        _compaction_id(encode(item.get("encrypted_content"))) for item in output if item.get("type") == "compaction"
-    ]
-    return Reply(
-        "".join(as_text(part.get("text")) for part in parts),
-        tuple(filter(None, map(_read_call, output))),
-        usage and with_hosted_tools(usage, body),
-        0 if usage else len(encode(output)),
-        truncated=body.get("status") == "incomplete",
-        references=(*compactions, *filter(None, (as_text(item.get("id")) for item in [*output, body]))),
-        is_compaction=bool(compactions) and output[-1].get("type") == "compaction",
-        error=as_dict(body.get("error")) or None,
-    )
-
-
-class ResponsesStream(StreamReader):
-    def __init__(self, dialect: Dialect) -> None:
-        super().__init__()
-        self._dialect = dialect
-        self._items: list[Json] = []
-        self._whole = Reply()
-
-    def read(self, data: bytes) -> bool:
-        event = as_dict(parse_reply(data))
-        kind = as_text(event.get("type"))
-        self.moves += kind.startswith("response.") and kind not in ("response.in_progress", "response.queued")
-        if kind.endswith(("_arguments.delta", "_input.delta")):
-            self.saw_arguments(as_text(event.get("delta")))
-        elif kind.endswith(".delta"):
-            self.saw(as_text(event.get("delta")), prose="_text." in kind)
-        elif kind in ("response.output_item.added", "response.output_item.done"):
-            self.started = True
-            self._items += [as_dict(event.get("item"))] if kind.endswith("done") else []
-            self.call_count = len(self._items)
-        elif kind in _ENDINGS:
-            response = as_dict(event.get("response"))
-            self._whole = _read_response(response | {"output": response.get("output") or self._items}, self._dialect)
-            self.usage, self.truncated, self.error = self._whole.usage, self._whole.truncated, self._whole.error
-            self.usage_is_final = self.ended = True
-            if kind == "response.failed":
-                self.error = self.error or {"message": "The response failed."}
-            else:
-                self.started = self.finished = True
-        elif kind == "error" or event.get("error"):
-            self.error = as_dict(event.get("error")) or event
-        return True
-
-    def calls(self) -> tuple[ToolCall, ...]:
-        return tuple(filter(None, map(_read_call, self._items)))
-
-    def written(self) -> Reply:
-        return self._whole
 
 
 class Compaction(Responses):

@@ -2,12 +2,13 @@
 
 from msgspec import Raw
 
-from proxy.apis.api import Api, Sending, StreamReader
+from proxy.apis.api import Api, Sending
 from proxy.apis.chat import ChatStream
 from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
 from proxy.apis.openai_usage import read_usage
 from proxy.apis.request import Body, Request
+from proxy.apis.stream_reader import StreamReader
 from proxy.core.chat import Reply
 from proxy.core.dialects import Dialect
 from proxy.core.json import Json, as_dict, as_dicts, encode

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from proxy.apis.api import StreamReader
+from proxy.apis.stream_reader import StreamReader
 from proxy.core.chat import Reply, ToolCall
 from proxy.core.errors import Stop
 

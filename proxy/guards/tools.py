@@ -1,17 +1,12 @@
 """Tool hygiene: faults in calls and results are always counted, and mended when the policy asks."""
 
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
-
 from msgspec import Struct
 from msgspec.structs import replace
 
 from proxy.apis.api import ConversationApi
-from proxy.apis.request import Request
 from proxy.core.actions import GuardAction
-from proxy.core.chat import Reply, ToolCall, Turn
-from proxy.core.json import decode, encode
+from proxy.core.chat import Reply, Turn
+from proxy.guards.call_faults import call_fault
 from proxy.guards.limits import is_too_early_to_answer
 from proxy.guards.verdict import Run, Verdict
 from proxy.policy.schema import Tools
@@ -22,7 +17,6 @@ OVERSIZED_CHARS = 100_000  # counted as oversized when the policy sets no size
 EMPTY_RESULT = "[The tool ran and returned nothing.]"
 _TOO_EARLY = "It is too early for a final answer. Use your tools to check your work first."
 _NOTHING = frozenset({"", "null", "None", "undefined"})
-_CHECKED_CHARS = 100_000  # of arguments, and of a schema
 
 
 def shortened(text: str, size: int) -> str:
@@ -98,41 +92,6 @@ def cut_at(run: Run, reply: Reply) -> int | None:
     """Where the policy wants an invented observation cut off."""
     wanted = run.rules.tools.invented_observations == "cut" and run.request.choices == 1
     return invented_observation(reply) if wanted else None
-
-
-def call_fault(request: Request, reply: Reply) -> tuple[str, str] | None:
-    """(what to count, what to tell the model)"""
-    for call in reply.calls if request.tools and not reply.truncated else ():
-        if call.name not in request.tools:
-            if not request.builtin_tools:
-                return (
-                    "unknown_tool",
-                    f"There is no tool named {call.name[:64]}. The tools are: {', '.join(request.tools)}.",
-                )
-        elif not call.freeform and (fault := _argument_fault(call, request.tools[call.name])):
-            return "invalid_arguments", f"Your arguments for {call.name} {fault}."
-    return None
-
-
-def _argument_fault(call: ToolCall, schema: Any) -> str | None:
-    try:
-        arguments = decode(call.arguments.encode() or b"{}")
-    except (ValueError, RecursionError):
-        return "were not valid JSON"
-    if type(schema) is not dict or len(call.arguments) > _CHECKED_CHARS or len(text := encode(schema)) > _CHECKED_CHARS:
-        return None
-    try:
-        error = _checker(text)(arguments)
-    except Exception:  # the caller's schema is broken or refers elsewhere, which is not the model's fault
-        return None
-    return f"broke its schema at {error.json_path}: {error.message[:300]}" if error else None
-
-
-@lru_cache(maxsize=256)
-def _checker(schema: bytes) -> Callable[[Any], Any]:
-    from proxy.guards.schemas import checker_for  # slow to import, and unused by text agents
-
-    return checker_for(decode(schema))
 
 
 def invented_observation(reply: Reply) -> int | None:

@@ -1,0 +1,69 @@
+"""Reading Messages replies as they stream."""
+
+from msgspec.structs import replace
+
+from proxy.apis.messages_billing import read_usage
+from proxy.apis.stream_reader import StreamReader
+from proxy.core.chat import Reply, ToolCall
+from proxy.core.dialects import Dialect
+from proxy.core.json import Json, as_dict, as_json_text, as_text, parse_reply
+
+
+def read_calls(blocks: list[Json]) -> tuple[ToolCall, ...]:
+    return tuple(
+        ToolCall(as_text(block.get("id")), as_text(block.get("name")), as_json_text(block.get("input")))
+        for block in blocks
+        if block.get("type") == "tool_use"
+    )
+
+
+class MessagesStream(StreamReader):
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__()
+        self._dialect = dialect
+        self._reported: Json = {}
+        self._text: list[str] = []
+        self._calls: list[tuple[ToolCall, list[str]]] = []
+        self._in_call, self._id = False, ""
+
+    def read(self, data: bytes) -> bool:
+        event = as_dict(parse_reply(data))
+        delta = as_dict(event.get("delta"))
+        self.moves += event.get("type") != "ping"
+        match event.get("type"):
+            case "content_block_delta":
+                piece = as_text(delta.get("text") or delta.get("thinking") or delta.get("partial_json"))
+                (self.saw_arguments if "partial_json" in delta else self.saw)(piece)
+                if "text" in delta:
+                    self._text.append(piece)
+                elif self._in_call:
+                    self._calls[-1][1].append(piece)
+            case "content_block_start":
+                calls = read_calls([as_dict(event.get("content_block"))])
+                self._calls += [(call, []) for call in calls]
+                self._in_call, self.call_count = bool(calls), len(self._calls)
+                self.started |= self._in_call
+            case "message_start":
+                self._count(message := as_dict(event.get("message")))
+                self._id = as_text(message.get("id"))
+            case "message_delta":
+                self._count(event)
+                if delta.get("stop_reason"):
+                    self.started = self.finished = self.usage_is_final = True
+                    self.truncated = delta["stop_reason"] in ("max_tokens", "pause_turn")
+            case "message_stop":
+                self.ended = True
+                return self.finished
+            case "error":
+                self.error = as_dict(event.get("error")) or {"message": "The stream failed."}
+        return True
+
+    def _count(self, holder: Json) -> None:
+        self._reported |= {key: value for key, value in as_dict(holder.get("usage")).items() if value is not None}
+        self.usage = read_usage(self._reported, self._dialect)
+
+    def calls(self) -> tuple[ToolCall, ...]:
+        return tuple(replace(call, arguments="".join(parts) or call.arguments) for call, parts in self._calls)
+
+    def written(self) -> Reply:
+        return Reply("".join(self._text), self.calls(), references=(self._id,) if self._id else ())

@@ -1,0 +1,56 @@
+"""What each API's stream reader provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from proxy.core.chat import Reply, ToolCall, Usage
+from proxy.core.json import Json
+
+
+class StreamReader(ABC):
+    """Follows a reply as it streams."""
+
+    def __init__(self) -> None:
+        self.started = False  # some content has arrived
+        self.finished = False  # the model has stopped
+        self.ended = False  # and nothing more will come
+        self.usage_is_final = False  # some providers also send running totals
+        self.prose: list[str] = []  # text and reasoning, in order
+        self.arguments: list[str] = []  # of tool calls, likewise
+        self.moves = 0  # events that show life, as keep-alive filler does not
+        self.pieces = self.output_bytes = self.call_count = 0
+        self.truncated = False
+        self.usage: Usage | None = None
+        self.error: Json | None = None
+
+    @abstractmethod
+    def read(self, data: bytes) -> bool:
+        """Takes one event's data; False if the client must not see this event."""
+
+    @abstractmethod
+    def written(self) -> Reply:
+        """Its text and calls so far."""
+
+    @abstractmethod
+    def calls(self) -> Sequence[ToolCall]:
+        """So far. The last may be unfinished."""
+
+    def reply(self) -> Reply:
+        return replace(
+            self.written(), usage=self.usage, output_bytes=self.output_bytes, pieces=self.pieces,
+            truncated=self.truncated, error=self.error,
+        )  # fmt: skip
+
+    def saw(self, piece: str, *, prose: bool = True) -> None:
+        self.started = True
+        self.pieces += bool(piece)
+        self.moves += 1
+        self.output_bytes += len(piece) if piece.isascii() else len(piece.encode())
+        if prose:
+            self.prose.append(piece)
+
+    def saw_arguments(self, piece: str) -> None:
+        self.saw(piece, prose=False)
+        self.arguments.append(piece)
