@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import gzip
 import json
+import time
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, product
@@ -72,7 +73,7 @@ def rival(rule: Callable[[Pairs], bool], run: Run) -> tuple[int | None, bool]:
 
 def ours(sensitivity: str) -> Callable[[Run], tuple[int | None, bool]]:
     policy = f"{{conversation: {{max_usd: null, max_steps: null}}, loops: {{sensitivity: {sensitivity}}}}}"
-    player = Player(replayable(parse_policy(policy.encode())), 0)
+    player = Player(replayable(parse_policy(policy.encode())), time.time())
     runner = asyncio.Runner()
 
     def verdict(run: Run) -> tuple[int | None, bool]:

@@ -3,7 +3,7 @@
 from msgspec import Raw
 
 from proxy.apis.api import Api, Sending
-from proxy.apis.chat import ChatStream
+from proxy.apis.chat_replies import ChatStream
 from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
 from proxy.apis.openai_usage import read_usage
