@@ -13,13 +13,18 @@ from proxy.core.errors import Refusal, bad_request
 Json = dict[str, Any]
 MAX_BODY_BYTES = 64 * 2**20
 MAX_DEPTH = 128
-MAX_CONTAINERS = 1_000_000
+# Once decoded, a value takes up to a hundred times its bytes. No model's window holds as many as these.
+MAX_CONTAINERS = 100_000
+MAX_VALUES = 500_000
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
 split_array = msgspec.json.Decoder(list[Raw]).decode
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-_ESCAPE = re.compile(rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F]\w\w)")
+_HALF_A_PAIR = re.compile(rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)")
+_MOST_HALVES = 10_000
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b"{[,"))
+_NOT_SKELETON = _NOT_PUNCTUATION.replace(b'"', b"")
 
 
 def decode(raw: bytes, decoder: Callable[[bytes], Any] = _decode) -> Any:
@@ -27,16 +32,31 @@ def decode(raw: bytes, decoder: Callable[[bytes], Any] = _decode) -> Any:
         return decoder(raw)
     except msgspec.DecodeError:
         # JavaScript writes half a surrogate pair when it cuts a string mid-emoji. That is valid JSON.
-        mended = _ESCAPE.sub(lambda match: rb"\ufffd" if match[1] else match[0], raw)
-        if mended == raw:
+        if b"\0" in raw or (b"\\ud" not in raw and b"\\uD" not in raw):
             raise
-        return decoder(mended)
+        hidden = raw.replace(b"\\\\", b"\0\0")  # so that every backslash that is left starts an escape
+        return decoder(_HALF_A_PAIR.sub(rb"\\ufffd", hidden, _MOST_HALVES).replace(b"\0", b"\\"))
+
+
+def has_too_many_values(raw: bytes) -> bool:
+    """Counts without decoding. Most bodies pass even with the punctuation inside their strings counted."""
+
+    def is_over(text: bytes) -> bool:
+        marks = text.translate(None, _NOT_PUNCTUATION)
+        commas = marks.count(b",")
+        return len(marks) - commas > MAX_CONTAINERS or commas > MAX_VALUES
+
+    if len(raw) <= 2 * MAX_CONTAINERS or not is_over(raw):
+        return False
+    skeleton = raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_SKELETON).replace(b'""', b"")
+    return skeleton.count(b'"') > 2 * MAX_VALUES or is_over(b"".join(skeleton.split(b'"')[::2]))
 
 
 def split_request(raw: bytes) -> dict[str, Raw]:
     """Checks the syntax, and gives each field's bytes, so that only those that are read need be decoded."""
-    if len(raw) > MAX_CONTAINERS and raw.count(b"{") + raw.count(b"[") > MAX_CONTAINERS:
-        raise bad_request("The request body has more than a million objects and arrays.", "request_too_large", 413)
+    if has_too_many_values(raw):
+        message = f"The request body has more than {MAX_CONTAINERS:,} objects and arrays, or {MAX_VALUES:,} values."
+        raise bad_request(message, "request_too_large", 413)
     try:
         if not raw.startswith(b"{") and type(decode(raw)) is not dict:
             raise bad_request("The request body must be a JSON object.", "invalid_type")
@@ -94,8 +114,8 @@ def as_json_text(value: Any) -> str:
 
 
 def parse_reply(raw: bytes) -> Any:
-    """None where it isn't JSON."""
+    """None where it isn't JSON, or would be too large once decoded."""
     try:
-        return decode(raw)
+        return None if has_too_many_values(raw) else decode(raw)
     except _UNREADABLE:
         return None
