@@ -15,6 +15,12 @@ groups:
       severity: critical
     annotations:
       summary: Replica {{ $labels.instance }} can't reach its ledger.
+  - alert: LoopfuseLedgerLost
+    expr: increase(loopfuse_ledger_losses_total[15m]) > 0
+    labels:
+      severity: critical
+    annotations:
+      summary: Replica {{ $labels.instance }} found that its ledger has lost data.
   - alert: LoopfuseBudgetNearlySpent
     expr: max by (budget, agent) (loopfuse_budget_used_ratio) >= 0.9
     labels:

@@ -22,6 +22,16 @@ tests:
       exp_annotations: {summary: Replica a can't reach its ledger.}
 - interval: 1m
   input_series:
+  - {series: 'loopfuse_ledger_losses_total{instance="a"}', values: 0 0 1x20}
+  alert_rule_test:
+  - {eval_time: 1m, alertname: LoopfuseLedgerLost}
+  - eval_time: 10m
+    alertname: LoopfuseLedgerLost
+    exp_alerts:
+    - exp_labels: {instance: a, severity: critical}
+      exp_annotations: {summary: Replica a found that its ledger has lost data.}
+- interval: 1m
+  input_series:
   - {series: 'loopfuse_budget_used_ratio{budget="daily"}', values: 0.5 0.89 0.9x20}
   alert_rule_test:
   - {eval_time: 1m, alertname: LoopfuseBudgetNearlySpent}

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw, Struct
@@ -29,6 +29,15 @@ class Sending(Struct, frozen=True):
     ask_usage: bool
     foreign: bool = False  # the history was written for another provider
     verbatim: bool = False  # shadow mode: don't even move the caller's limit
+    refits: Json = {}  # fields that this model refuses as they are; None removes one
+
+
+class Splice(NamedTuple):
+    """One item in place of history[start:end]."""
+
+    start: int
+    end: int
+    item: Json
 
 
 class Api(ABC):
@@ -68,15 +77,16 @@ class Api(ABC):
         kind = "invalid_request_error" if status < 500 and status != 429 else "server_error"
         return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
-    def error_event(self, code: str, message: str) -> bytes:
-        return b"data: " + encode(self.error_body(500, code, message)) + b"\n\n"
+    def error_event(self, code: str, message: str, original: Json | None = None) -> bytes:
+        """`original` is the provider's own error, which came in another form than an event."""
+        return b"data: " + encode({"error": original} if original else self.error_body(500, code, message)) + b"\n\n"
 
     def with_fields(self, request: Request, fields: Json) -> Request:
         return self.parse(_changed(request.body, fields))
 
     def wire_bytes(self, request: Request, sending: Sending) -> bytes:
         raw, fields = request.body.raw, request.body.fields
-        changes = {"model": sending.model} | self.changes(request, sending)
+        changes = {"model": sending.model} | self.changes(request, sending) | sending.refits
         changes = {
             key: new for key, new in changes.items() if new != fields.get(key) or (new is None and key in fields)
         }
@@ -114,33 +124,62 @@ class ConversationApi(Api):
     def with_results(self, request: Request, texts: Mapping[int, str]) -> Request:
         """Replaces the text of tool or user turns, by their index."""
 
+    def fixed_results(self, request: Request) -> set[int]:
+        """The tool turns whose content must stay as it is, by their index."""
+        return set()
+
     def with_history(self, request: Request, history: Sequence[Json | Raw]) -> Request:
         return self.with_fields(request, {self.history_field: history})
 
-    def with_note(self, request: Request, note: str) -> Request:
-        """Inside the last turn, since some providers refuse a user turn straight after a tool result."""
-        items, turns = request.history.items, request.history.recent(0)
-        if turns and turns[-1].role in ("user", "tool") and turns[-1].item == len(items) - 1:
-            last = request.history.values(len(items) - 1)[0]
-            if not isinstance(last.get("output"), dict):  # a screenshot, which can hold no text
-                return self.with_history(request, [*items[:-1], self.extended(last, note)])
-        return self.with_history(request, [*items, {"role": "user", "content": note}])
+    def place_note(self, request: Request, history: Sequence[Json], end: int, note: str) -> Splice | None:
+        """Where a note goes in a request that ends at history[end]. None if it has no valid place.
+
+        It goes inside the last turn if it can, since some providers refuse a user turn straight after a tool result.
+        System turns at the end stay last.
+        """
+        end = next((at for at in range(end, 0, -1) if not self.is_system(history[at - 1])), end)
+        if end and self.takes_text(history[end - 1]):
+            return Splice(end - 1, end, self.extended(history[end - 1], note))
+        if not end or self.user_may_follow(request, history[end - 1]):
+            return Splice(end, end, {"role": "user", "content": note})
+        return None
+
+    def is_system(self, item: Json) -> bool:
+        return item.get("role") in ("system", "developer")
+
+    def takes_text(self, item: Json) -> bool:
+        return item.get("role") != "assistant" and not self.is_system(item)
+
+    @abstractmethod
+    def user_may_follow(self, request: Request, item: Json) -> bool:
+        """Of a last item that takes no text."""
+
+    def continuing_items(self, history: Sequence[Json]) -> set[int]:
+        """Those that are refused without the assistant's items before them."""
+        return set()
 
     def without_turns(self, request: Request, start: int, end: int, digest: str) -> Request:
         """Drops turns[start:end] but for system turns, and adds the digest to the turn before them."""
-        history = request.history.values()
-        head = history[: request.turns[start].item]
-        if head and head[-1].get("role") == "user":
-            head[-1] = self.extended(head[-1], digest)
-        else:
-            head.append({"role": "user", "content": digest})
-        standing_orders = [history[turn.item] for turn in request.turns[start:end] if turn.role == "system"]
-        return self.with_history(request, head + standing_orders + history[request.turns[end].item :])
+        history, turns = request.history.values(), request.turns
+        head = history[: turns[start].item]
+        if splice := self.place_note(request, head, len(head), digest):
+            head[splice.start : splice.end] = [splice.item]
+        head += [history[turn.item] for turn in turns[start:end] if turn.role == "system"]
+        return self.with_history(request, [*self.joined(head), *request.history.items[turns[end].item :]])
+
+    def joined(self, items: list[Json]) -> list[Json]:
+        """Items that were apart, in a form in which they may stand together."""
+        return items
+
+    def without_thinking(self, item: Json) -> Json | None:
+        """None if it has no signed thinking."""
+        return None
 
     def with_temperature(self, request: Request, temperature: float) -> Request:
-        """Only where the caller sets a lower one: models that take none refuse the field."""
+        """Only where the caller sets one below 1: models that take none refuse the field, or any value but 1."""
         current = request.body.fields.get("temperature")
-        lower = isinstance(current, int | float) and current < temperature
+        temperature = min(1, temperature) if "claude" in request.model else temperature
+        lower = isinstance(current, int | float) and current < min(1, temperature)
         return self.with_fields(request, {"temperature": temperature}) if lower else request
 
     def for_last_answer(self, request: Request) -> Request:
@@ -155,6 +194,9 @@ class ConversationApi(Api):
 
     def extended(self, item: Json, text: str, key: str = "content") -> Json:
         content = item.get(key) or ""
+        match content:
+            case [{"type": "text" | "input_text", "text": str(own)} as part]:  # as a string, which it may next be
+                return item | {key: [part | {"text": f"{own}\n\n{text}"}]}
         if isinstance(content, list):
             return item | {key: [*content, {"type": self.text_part, "text": text}]}
         return item | {key: f"{content}\n\n{text}"}

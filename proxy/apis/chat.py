@@ -14,11 +14,13 @@ from proxy.apis.history import History
 from proxy.apis.openai_usage import always_searches, read_usage
 from proxy.apis.request import Body, Request
 from proxy.apis.stream_reader import StreamReader
+from proxy.apis.thinking_budgets import budgets_below
 from proxy.core.chat import NO_MEDIA, ONE_SEARCH, Reply, Role, Turn, Usage
 from proxy.core.dialects import Dialect
 from proxy.core.json import Json, as_dict, as_dicts, as_text, encode
 
 LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+_SIGNED_THINKING = ("reasoning_details", "thinking_blocks")  # as OpenRouter and LiteLLM carry it
 _ROLES: dict[str, Role] = {
     "system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool",
     "function": "tool",
@@ -65,7 +67,7 @@ class Chat(ConversationApi):
             changes |= dict.fromkeys(given) | dict.fromkeys(kept, limit)
         if request.stream and sending.ask_usage:
             changes["stream_options"] = as_dict(body.get("stream_options")) | {"include_usage": True}
-        return changes
+        return changes | budgets_below(body, sending.limit)
 
     def read_reply(self, body: Json, dialect: Dialect) -> Reply:
         choices = as_dicts(body.get("choices"))
@@ -85,6 +87,15 @@ class Chat(ConversationApi):
         for index, text in texts.items():
             history[index] = self.rewritten(history[index], text)
         return self.with_history(request, history)
+
+    def user_may_follow(self, request: Request, item: Json) -> bool:
+        is_prefill = item.get("prefix") or item.get("partial") or request.body.fields.get("continue_final_message")
+        return not (is_prefill or item.get("tool_calls") or item.get("function_call"))
+
+    def without_thinking(self, item: Json) -> Json | None:
+        if not any(map(item.get, _SIGNED_THINKING)):
+            return None
+        return {key: value for key, value in item.items() if key not in _SIGNED_THINKING}
 
     def for_last_answer(self, request: Request) -> Request:
         legacy = "none" if request.body.fields.get("functions") else None

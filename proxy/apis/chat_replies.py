@@ -59,21 +59,34 @@ class ChatStream(StreamReader):
     def read(self, data: bytes) -> bool:
         if data.startswith(b"[DONE]"):
             self.ended = True
-            self.finished = bool(self._finished_choices)  # a server may ignore `n`
+            self.finished = bool(self._finished_choices) or self._is_whole()  # a server may ignore `n`
+            if self.finished and not self._finished_choices:
+                self.started, self.usage_is_final = True, self.usage is not None
             return self.finished  # after an unfinished reply, [DONE] would hide our error from the SDK
         chunk = parse_reply(data)
         if type(chunk) is not dict:
             chunk = as_dict(chunk[0]) if type(chunk) is list and chunk else {}
-        choices = as_dicts(chunk.get("choices"))
+        choices, was_finished = as_dicts(chunk.get("choices")), self.finished
         for choice in choices:
             self._read_choice(choice)
         usage = usage_in(chunk) if b'"usage"' in data else None
         if usage and (counted := read_usage(chunk, self._dialect)):
             self.usage = counted
             self.usage_is_final = self.finished or not choices
-        if b"error" in data:
-            self.error = error_in(chunk, choices[0] if choices else {})
+        if b"error" in data and (error := error_in(chunk, choices[0] if choices else {})):
+            self.error, self.hides_error, self.ended = error, not chunk.get("error"), True
+            self.finished = was_finished
+            return True
         return not (usage and self._hide_usage and not choices)
+
+    def _is_whole(self) -> bool:
+        """Some servers send no `finish_reason`, and some gateways send [DONE] after half a reply."""
+        has_usage = self.usage is not None
+        if not self._calls:
+            return has_usage
+        last = self.calls()[-1]
+        is_json = last.arguments and not last.freeform
+        return parse_reply(last.arguments.encode(errors="replace")) is not None if is_json else has_usage
 
     def _read_choice(self, choice: Json) -> None:
         first = not choice.get("index")

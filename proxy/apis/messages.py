@@ -1,22 +1,22 @@
 """Anthropic Messages."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from proxy.apis import sse
-from proxy.apis.api import ConversationApi, Sending, messages_of, read_content
+from proxy.apis import messages_edits, sse
+from proxy.apis.api import ConversationApi, Sending, Splice, messages_of, read_content
 from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
 from proxy.apis.messages_billing import most_searches, read_advisors, read_fallbacks, read_usage
 from proxy.apis.messages_replies import MessagesStream, read_calls
 from proxy.apis.request import Body, Request
 from proxy.apis.stream_reader import StreamReader
+from proxy.apis.thinking_budgets import LEAST_BUDGET, budgets_below
 from proxy.core.chat import ONE_SEARCH, Reply, Turn, Usage
 from proxy.core.dialects import Dialect
-from proxy.core.json import Json, as_count, as_dict, as_dicts, as_text, encode, parse_reply
+from proxy.core.json import Json, as_dict, as_dicts, as_text, encode, parse_reply
 
-_LEAST_THINKING_BUDGET = 1024
 _ERROR_TYPES = {
     401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large",
     429: "rate_limit_error", 529: "overloaded_error",
@@ -43,7 +43,7 @@ class Messages(ConversationApi):
             {as_text(tool.get("name")): tool.get("input_schema") for tool in listed},
             builtin_tools=any("input_schema" not in tool for tool in listed),
             limit=limit,
-            least_limit=_LEAST_THINKING_BUDGET + 1 if thinks else 1,
+            least_limit=LEAST_BUDGET + 1 if thinks else 1,
             structured=bool(as_dict(fields.get("output_config")).get("format") or fields.get("output_format"))
             or as_dict(fields.get("tool_choice")).get("type") == "tool",
             tool_required=as_dict(fields.get("tool_choice")).get("type") == "any",
@@ -57,13 +57,9 @@ class Messages(ConversationApi):
         )  # fmt: skip
 
     def changes(self, request: Request, sending: Sending) -> Json:
-        if not sending.limit:
-            return {}
-        changes: Json = {"max_tokens": sending.limit}
-        thinking = as_dict(request.body.fields.get("thinking"))
-        if as_count(thinking.get("budget_tokens")) >= sending.limit:
-            changes["thinking"] = thinking | {"budget_tokens": max(_LEAST_THINKING_BUDGET, sending.limit * 3 // 4)}
-        return changes
+        return (
+            {"max_tokens": sending.limit} | budgets_below(request.body.fields, sending.limit) if sending.limit else {}
+        )
 
     def read_reply(self, body: Json, dialect: Dialect) -> Reply:
         blocks, usage = as_dicts(body.get("content")), read_usage(as_dict(body.get("usage")), dialect)
@@ -84,21 +80,41 @@ class Messages(ConversationApi):
         kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
         return {"type": "error", "error": {"type": kind, "message": message, "code": code}}
 
-    def error_event(self, code: str, message: str) -> bytes:
-        return sse.event(self.error_body(500, code, message), "error")
+    def error_event(self, code: str, message: str, original: Json | None = None) -> bytes:
+        body = self.error_body(500, code, message)
+        return sse.event(body | {"error": {"type": "api_error"} | original} if original else body, "error")
 
     def with_results(self, request: Request, texts: Mapping[int, str]) -> Request:
-        history = request.history.values()
-        for index, text in texts.items():
-            turn = request.turns[index]
-            message = history[turn.item]
-            if turn.role == "user":
-                history[turn.item] = self.rewritten(message, text)
-            else:
-                blocks = message["content"]
-                blocks = [self.rewritten(b, text) if b.get("tool_use_id") == turn.call_id else b for b in blocks]
-                history[turn.item] = message | {"content": blocks}
+        history, turns = request.history.values(), request.turns
+        results = messages_edits.result_places(history, turns)
+        for item in {turns[index].item for index in texts.keys() & results}:
+            history[item] = history[item] | {"content": list(history[item]["content"])}
+        for index in texts.keys() & results:
+            blocks = history[turns[index].item]["content"]
+            blocks[results[index]] = self.rewritten(blocks[results[index]], texts[index])
+        for index in texts.keys() - results:
+            history[turns[index].item] = self.rewritten(history[turns[index].item], texts[index])
         return self.with_history(request, history)
+
+    def fixed_results(self, request: Request) -> set[int]:
+        return messages_edits.fixed_results(request.history.values(), request.turns)
+
+    def place_note(self, request: Request, history: Sequence[Json], end: int, note: str) -> Splice | None:
+        if messages_edits.takes_only_results(history, end, has_container="container" in request.body.fields):
+            return None
+        return super().place_note(request, history, end, note)
+
+    def user_may_follow(self, request: Request, item: Json) -> bool:
+        return False  # a last assistant turn is one that the model is to continue
+
+    def continuing_items(self, history: Sequence[Json]) -> set[int]:
+        return messages_edits.continuing_items(history)
+
+    def joined(self, items: list[Json]) -> list[Json]:
+        return messages_edits.with_system_turns_joined(items)
+
+    def without_thinking(self, item: Json) -> Json | None:
+        return messages_edits.without_thinking(item)
 
     def rewritten(self, item: Json, text: str, key: str = "content") -> Json:
         item = super().rewritten(item, text, key)

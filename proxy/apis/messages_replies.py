@@ -25,11 +25,11 @@ class MessagesStream(StreamReader):
         self._text: list[str] = []
         self._calls: list[tuple[ToolCall, list[str]]] = []
         self._in_call, self._id = False, ""
+        self._is_between_blocks = self._has_last_count = False
 
     def read(self, data: bytes) -> bool:
         event = as_dict(parse_reply(data))
         delta = as_dict(event.get("delta"))
-        self.moves += event.get("type") != "ping"
         match event.get("type"):
             case "content_block_delta":
                 piece = as_text(delta.get("text") or delta.get("thinking") or delta.get("partial_json"))
@@ -39,23 +39,32 @@ class MessagesStream(StreamReader):
                 elif self._in_call:
                     self._calls[-1][1].append(piece)
             case "content_block_start":
-                calls = read_calls([as_dict(event.get("content_block"))])
+                calls = read_calls([block := as_dict(event.get("content_block"))])
                 self._calls += [(call, []) for call in calls]
                 self._in_call, self.call_count = bool(calls), len(self._calls)
-                self.started |= self._in_call
+                # After the start of hidden thinking, or of a hosted tool, only pings may come for minutes.
+                self.started |= block.get("type") != "text"
+                self._is_between_blocks = False
+            case "content_block_stop":
+                self._is_between_blocks = True
             case "message_start":
                 self._count(message := as_dict(event.get("message")))
                 self._id = as_text(message.get("id"))
             case "message_delta":
                 self._count(event)
+                self._has_last_count = bool(event.get("usage"))
                 if delta.get("stop_reason"):
                     self.started = self.finished = self.usage_is_final = True
                     self.truncated = delta["stop_reason"] in ("max_tokens", "pause_turn")
             case "message_stop":
                 self.ended = True
+                if self._is_between_blocks and not self.finished:  # whole, though no `stop_reason` said so
+                    self.started = self.finished = True
+                    self.usage_is_final = self._has_last_count
                 return self.finished
             case "error":
                 self.error = as_dict(event.get("error")) or {"message": "The stream failed."}
+                self.ended = True
         return True
 
     def _count(self, holder: Json) -> None:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -17,6 +17,7 @@ from proxy.apis.hosted_tools import image_model, paid_tools
 from proxy.apis.request import Body, Request
 from proxy.apis.responses_replies import ResponsesStream, compaction_id, read_call, read_response
 from proxy.apis.stream_reader import StreamReader
+from proxy.apis.thinking_budgets import budgets_below
 from proxy.core.chat import Reply, ToolCall, Turn, Usage
 from proxy.core.dialects import Dialect
 from proxy.core.json import Json, as_count, as_dict, as_dicts, as_json_text, as_text, encode, split_array
@@ -69,7 +70,7 @@ class Responses(ConversationApi):
             # Reasoning items and item ids mean something only to the provider that issued them.
             portable = (item for item in request.history.values() if item.get("type") != "reasoning")
             changes["input"] = [{key: value for key, value in item.items() if key != "id"} for item in portable]
-        return changes
+        return changes | budgets_below(request.body.fields, sending.limit)
 
     def read_reply(self, body: Json, dialect: Dialect) -> Reply:
         return read_response(body, dialect)
@@ -77,10 +78,11 @@ class Responses(ConversationApi):
     def stream_reader(self, request: Request, sending: Sending) -> StreamReader:
         return ResponsesStream(sending.dialect)
 
-    def error_event(self, code: str, message: str) -> bytes:
+    def error_event(self, code: str, message: str, original: Json | None = None) -> bytes:
         # The API's own error event is flat, and the OpenAI SDK raises only on a top-level `error`: give both.
-        flat = {"type": "error", "code": code, "message": message, "param": None, "sequence_number": 0}
-        return sse.event(flat | self.error_body(500, code, message), "error")
+        error = original or self.error_body(500, code, message)["error"]
+        flat = {"type": "error", "code": error.get("code"), "message": message, "param": error.get("param")}
+        return sse.event(flat | {"sequence_number": 0, "error": error}, "error")
 
     def extended(self, item: Json, text: str, key: str = "content") -> Json:
         return super().extended(item, text, _text_key(item))
@@ -88,10 +90,43 @@ class Responses(ConversationApi):
     def with_results(self, request: Request, texts: Mapping[int, str]) -> Request:
         history = request.history.values()
         for index, text in texts.items():
-            item = history[place := request.turns[index].item]
-            if item.get("type", "message") in ("message", "function_call_output", "custom_tool_call_output"):
+            if self.takes_text(item := history[place := request.turns[index].item]):
                 history[place] = self.rewritten(item, text, _text_key(item))
         return self.with_history(request, history)
+
+    def fixed_results(self, request: Request) -> set[int]:
+        history = request.history.values()
+        return {
+            index
+            for index, turn in enumerate(request.turns)
+            if turn.role == "tool" and not self.takes_text(history[turn.item])
+        }
+
+    def is_system(self, item: Json) -> bool:
+        return super().is_system(item) or item.get("type") in ("additional_tools", "compaction_trigger")
+
+    def takes_text(self, item: Json) -> bool:
+        """Other tools' outputs have forms of their own, and so has what a program reads."""
+        if item.get("type") in ("function_call_output", "custom_tool_call_output"):
+            is_direct = as_dict(item.get("caller")).get("type") in (None, "direct")
+            return is_direct and isinstance(item.get("output"), str | list)
+        return item.get("role") == "user" and item.get("type") in (None, "message")
+
+    def user_may_follow(self, request: Request, item: Json) -> bool:
+        kind = as_text(item.get("type"))
+        return "role" in item or kind.endswith("_output") or kind in ("agent_message", "compaction")
+
+    def continuing_items(self, history: Sequence[Json]) -> set[int]:
+        """A reply's messages and calls are refused without its reasoning."""
+        items, has_reasoned = set(), False
+        for at, item in enumerate(history):
+            if item.get("role") not in (None, "assistant") or as_text(item.get("type")).endswith("_output"):
+                has_reasoned = False
+            elif has_reasoned:
+                items.add(at)
+            else:
+                has_reasoned = "role" not in item  # a reference may stand for reasoning too
+        return items
 
     def for_last_answer(self, request: Request) -> Request:
         return self.with_fields(super().for_last_answer(request), {"stream_options": None})

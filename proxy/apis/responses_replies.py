@@ -61,7 +61,6 @@ class ResponsesStream(StreamReader):
     def read(self, data: bytes) -> bool:
         event = as_dict(parse_reply(data))
         kind = as_text(event.get("type"))
-        self.moves += kind.startswith("response.") and kind not in ("response.in_progress", "response.queued")
         if kind.endswith(("_arguments.delta", "_input.delta")):
             self.saw_arguments(as_text(event.get("delta")))
         elif kind.endswith(".delta"):
@@ -73,13 +72,14 @@ class ResponsesStream(StreamReader):
         elif kind in _ENDINGS:
             response = as_dict(event.get("response"))
             self._whole = read_response(response | {"output": response.get("output") or self._items}, self._dialect)
-            self.usage, self.truncated, self.error = self._whole.usage, self._whole.truncated, self._whole.error
-            self.usage_is_final = self.ended = True
+            self.usage, self.truncated = self._whole.usage, self._whole.truncated
+            self.error, self.ended = self.error or self._whole.error, True
             if kind == "response.failed":
                 self.error = self.error or {"message": "The response failed."}
-            else:
+            if not self.error:
                 self.started = self.finished = True
-        elif kind == "error" or event.get("error"):
+            self.usage_is_final = self.finished or self.usage is not None
+        elif kind == "error" or event.get("error"):  # `response.failed` may follow, and Codex reads only that
             self.error = as_dict(event.get("error")) or event
         return True
 

@@ -19,11 +19,11 @@ class StreamReader(ABC):
         self.usage_is_final = False  # some providers also send running totals
         self.prose: list[str] = []  # text and reasoning, in order
         self.arguments: list[str] = []  # of tool calls, likewise
-        self.moves = 0  # events that show life, as keep-alive filler does not
         self.pieces = self.output_bytes = self.call_count = 0
         self.truncated = False
         self.usage: Usage | None = None
         self.error: Json | None = None
+        self.hides_error = False  # it came where the API's clients don't look for one
 
     @abstractmethod
     def read(self, data: bytes) -> bool:
@@ -46,7 +46,6 @@ class StreamReader(ABC):
     def saw(self, piece: str, *, prose: bool = True) -> None:
         self.started = True
         self.pieces += bool(piece)
-        self.moves += 1
         self.output_bytes += len(piece) if piece.isascii() else len(piece.encode())
         if prose:
             self.prose.append(piece)

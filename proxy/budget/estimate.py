@@ -212,7 +212,7 @@ def _knows_references(request: Request, known: PromptState) -> bool:
 
 
 def after_reply(known: PromptState, prompt: Prompt, reply: Reply, *, will_recur: bool) -> PromptState:
-    """`will_recur`: the next request should start with this one, which it won't if we added a note."""
+    """`will_recur`: the next request should start with this one, which it may not if we added a note."""
     references, usage = prompt.request.references, reply.usage
     if usage is None or not usage.input:
         return known

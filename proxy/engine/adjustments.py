@@ -7,9 +7,10 @@ from proxy.apis.api import Sending
 from proxy.apis.chat import CHAT
 from proxy.budget.plan import Quote
 from proxy.policy.models import Deployment
-from proxy.upstream.failures import Failure
+from proxy.upstream.failures import Failure, Kind
 from proxy.upstream.health import Health
 from proxy.upstream.quirks import Quirks
+from proxy.upstream.refits import refits
 
 _MOST_ADJUSTMENTS = 6
 _UNLIMITED = 10**9
@@ -28,19 +29,22 @@ class Adjustments:
     def sending(self, quote: Quote, held_tokens: int, *, foreign: bool) -> Sending:
         deployment, asked, quirks = quote.deployment, quote.prompt.request.limit, self._quirks(quote.deployment)
         dialect = deployment.upstream.dialect
-        limit: int | None = held_tokens
-        if (
-            limit == asked
-            or (asked is None and held_tokens >= quote.ceiling)
-            or not quote.prompt.request.api.takes_limit
-        ):
+        request, stands_in = quote.prompt.request, _stands_in(quote)
+        most = _UNLIMITED  # the caller's own limit stands, on the model that it was meant for
+        if asked is None or stands_in:
+            most = min(quirks.most_output or most, self._lowered.get(deployment, most))
+        if asked and stands_in:
+            most = min(most, deployment.settings.max_output_tokens or most)
+        limit: int | None = min(held_tokens, most)
+        if limit == asked or (asked is None and held_tokens >= quote.ceiling) or not request.api.takes_limit:
             limit = None
-        elif asked is None:
-            limit = min(held_tokens, quirks.most_output or _UNLIMITED, self._lowered.get(deployment, _UNLIMITED))
         ask_usage = dialect.asks_stream_usage and not quirks.refuses_stream_options
         if quirks.ignores_newer_limit:
             dialect = dataclasses.replace(dialect, honours_both_limits=False)
-        return Sending(deployment.name, dialect, limit, quirks.limit_field or dialect.limit_field, ask_usage, foreign)
+        return Sending(
+            deployment.name, dialect, limit, quirks.limit_field or dialect.limit_field, ask_usage, foreign,
+            refits=refits(request.body.fields, deployment.name, quirks.refused_settings) if stands_in else {},
+        )  # fmt: skip
 
     def worked(self, deployment: Deployment) -> None:
         if deployment in self._guesses:
@@ -70,8 +74,15 @@ class Adjustments:
         is_suspect = (sending.limit or request.limit) and field in failure.text and "field" not in self._done
         if chose_field and is_suspect and quirks.learn_field(failure, field):
             return "field"
-        added_limit = sending.limit if request.limit is None else None
+        refits_it = _stands_in(quote) and not sending.verbatim and failure.kind == Kind.REFUSED
+        added_limit = sending.limit if request.limit is None else (sending.limit or request.limit) * refits_it
         if added_limit and (lower := quirks.lower_limit(failure, added_limit, quote.prompt.likely_tokens)):
             self._lowered[quote.deployment] = lower
             return "limit"
-        return None
+        sent = request.body.fields | sending.refits
+        return "setting" if refits_it and quirks.learn_setting(failure, sent) else None
+
+
+def _stands_in(quote: Quote) -> bool:
+    """For the model that the caller named, as a fallback, a downgrade, a route or `loops.model` does."""
+    return quote.deployment.alias != quote.prompt.request.model

@@ -1,19 +1,20 @@
 """Getting one reply: attempts, waits and fallbacks under one deadline. Each attempt is held before it is sent."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 
 from msgspec.structs import replace
 
 from proxy.budget.charge import charge_for
 from proxy.budget.plan import Plan, Quote
-from proxy.core.actions import Actions
+from proxy.core.actions import Actions, GuardAction
 from proxy.core.chat import Reply
 from proxy.core.errors import CallError, Refusal, Stopped, busy
 from proxy.engine.adjustments import Adjustments
 from proxy.engine.holding import Holder
 from proxy.engine.interrupts import Watch
+from proxy.engine.keep_alives import KeepAlives
 from proxy.engine.outcome import Attempt, Outcome
 from proxy.engine.question import Prompts, Question
 from proxy.engine.queues import Congested, Place, Queues
@@ -42,15 +43,13 @@ class Completion:
         )
         self._outcome = replace(so_far, served=None, reply=None, error=None)
         self._actions, self._has_shrunk = Actions(so_far.actions), False
-        self._prompts, self._adjustments = Prompts(question, run.prompt), Adjustments(services.health)
+        self._prompts, self._adjustments = Prompts(question, run), Adjustments(services.health)
         self._holder = self.holder_kind(
             services, run, verdict, question, self._prompts, client.watch, so_far, fails_open, self._actions
         )
         self._queues = Queues(services, run, client.watch, self._actions)
         first, *fallbacks = question.deployments
-        self._tries = Tries(
-            services, run.rules.retries, verdict.timeouts, [first, *filter(self._prompts.suits, fallbacks)]
-        )
+        self._tries = Tries(services, run.caller, verdict.timeouts, [first, *filter(self._prompts.suits, fallbacks)])
 
     async def run(self) -> Outcome:
         """It never raises a `CallError`: failed attempts have to be reported too."""
@@ -108,10 +107,10 @@ class Completion:
         unanswered = self._holder.unanswered_tokens
         until_known = charge_for(Reply(), "unanswered", quote, hold.output_tokens, priced_at, 0, unanswered)
         hold.charge(until_known)
-        received = await services.send(order, client.watch)
+        received = await self._send(order, plan, is_fallback)
         error = received.error
         result = error.kind.value if isinstance(error, Failure) else error.code if error else "ok"
-        services.health.attempted(quote.deployment, result, services.clock.monotonic() - sent_at, self._tries)
+        services.health.attempted(quote.deployment, error, services.clock.monotonic() - sent_at, self._tries.trial)
 
         def charged(received: Received) -> Attempt:
             seconds = services.clock.monotonic() - sent_at
@@ -163,21 +162,39 @@ class Completion:
             )  # fmt: skip
         return error
 
+    async def _send(self, order: Order, plan: Plan, is_fallback: bool) -> Received:
+        client = self._client
+        if not (order.request.stream and self._run.request.stream):
+            return await self._services.send(order, client.watch)
+
+        def relay(headers: Mapping[str, str], events: bytes) -> None:
+            outcome = replace(self._so_far(), headers=headers).acted(*self._actions_of(order, plan, is_fallback))
+            client.keep_alive(outcome, plan.quote.deployment.name, events)
+
+        with closing(KeepAlives(relay, at_once=client.is_kept_alive)) as keep_alives:
+            return await self._services.send(replace(order, keep_alives=keep_alives), client.watch)
+
     def _succeeded(self, order: Order, plan: Plan, received: Received, is_fallback: bool) -> None:
-        quote = plan.quote
-        self._adjustments.worked(quote.deployment)
+        self._adjustments.worked(plan.quote.deployment)
         if pause := pause_after_success(received.headers):
-            self._gate(quote.deployment).pause(pause)
+            self._gate(plan.quote.deployment).pause(pause)
+        for action in self._actions_of(order, plan, is_fallback):
+            self._actions.add(*action)
+
+    def _actions_of(self, order: Order, plan: Plan, is_fallback: bool) -> Iterator[GuardAction]:
         if is_fallback:
-            self._actions.add("fallback")
+            yield GuardAction("fallback")
         if plan.downgraded_for:
-            self._actions.add("downgraded", plan.bound_by)
-        if order.request is not self._prompts.request:
-            self._actions.add("trimmed", "context.fit_window")
+            yield GuardAction("downgraded", plan.bound_by)
+        yield from self._prompts.edits(plan.quote.deployment)
+        if order.sending.refits:
+            yield GuardAction("adjusted")
         if order.sending.limit is not None:
-            self._actions.add("clamped", _lowered_by(plan, order))
+            yield GuardAction("clamped", _lowered_by(plan, order))
 
     async def _recover(self, deployment: Deployment, failure: Failure, has_fallback: bool) -> None:
+        if self._prompts.drop_thinking(deployment, failure):
+            return self._actions.add("adjusted")
         may_trim = failure.kind == Kind.OVERFLOW and self._run.rules.context.on_overflow == "trim"
         if may_trim and not self._has_shrunk and self._prompts.shrink(deployment, failure):
             self._has_shrunk = True
@@ -206,7 +223,8 @@ class Completion:
 
     def gives_way(self, deployment: Deployment) -> bool:
         """The holds in the way may be its own unanswered calls, which are kept while we read on."""
-        if gives_way := self._services.health.model(deployment).is_silent and len(self.candidates()) > 1:
+        is_silent = self._services.health.model(deployment).silent_for == self._verdict.timeouts
+        if gives_way := is_silent and len(self.candidates()) > 1:
             self._tries.congested(deployment, busy("the upstream is not answering", "timeouts.attempt"))
         return gives_way
 

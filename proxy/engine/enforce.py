@@ -15,8 +15,7 @@ from proxy.engine.complete import Completion
 from proxy.engine.outcome import Outcome, judged
 from proxy.engine.question import Question
 from proxy.engine.services import Client, Services
-from proxy.guards import context, last_answer, tools
-from proxy.guards.notes import with_notes
+from proxy.guards import context, last_answer, notes, tools
 from proxy.guards.verdict import Run, Verdict
 from proxy.policy.schema import Policy
 from proxy.runs.recognise import digest
@@ -25,6 +24,7 @@ from proxy.upstream.failures import Failure, Kind
 LEAST_ANSWER_TOKENS = 32
 SUMMARY_TOKENS = 400
 _SUMMARY_INPUT_CHARS = 24_000
+_NOTES = ("nudged", "told", "notes-kept")  # claimed only if they were sent
 _SUMMARY_REQUEST = "Summarise these steps of an agent's work in under 200 words. Keep findings, names and numbers.\n\n"
 
 
@@ -60,6 +60,8 @@ class _Enforcement:
             outcome = await self._ask(outcome, question)
             if outcome.reply and isinstance(api, ConversationApi):
                 return await self._reviewed(outcome, outcome.reply, question, api)
+        if not any(attempt.is_step for attempt in outcome.attempts):
+            outcome = replace(outcome, actions=tuple(each for each in outcome.actions if each.name not in _NOTES))
         wants_answer = "answer" in (run.rules.on_stop, run.rules.on_failure) and last_answer.can_answer(run.request)
         if outcome.served or not wants_answer or not isinstance(api, ConversationApi):
             return outcome
@@ -103,9 +105,11 @@ class _Enforcement:
         outcome = replace(outcome, findings=outcome.findings + review.findings)
         if self._run.request.stream and not question.holds_back:
             return outcome  # the client has seen it
-        if review.reask:
-            again = replace(question, request=with_notes(question.request, [review.complaint]))
-            first, second = await self._ask_ourselves(outcome, again)
+        again = None
+        with suppress(Refusal):  # an early turn that we can't read
+            again = notes.with_note(question.request, review.complaint) if review.reask else None
+        if review.reask and again:
+            first, second = await self._ask_ourselves(outcome, replace(question, request=again))
             was_asked = len(first.attempts) > len(outcome.attempts)
             outcome = second if second.reply else first  # the first reply is paid for, and better than none
             outcome = outcome.acted(review.reask) if was_asked else outcome
@@ -143,10 +147,15 @@ class _Enforcement:
         )
 
     async def _last_call(self, outcome: Outcome, api: ConversationApi) -> tuple[Outcome, str]:
-        request = with_notes(api.for_last_answer(self._run.request), [last_answer.LAST_CALL_NOTE])
-        verdict = context.fit(
-            self._run, replace(self._verdict, request=request, refusal=None, trimming=None, actions=())
-        )
+        run, verdict = self._run, self._verdict
+        verdict = replace(
+            verdict, request=api.for_last_answer(run.request), state=run.state, refusal=None, trimming=None, notes=(),
+            actions=(),
+        )  # fmt: skip
+        verdict = notes.attach(run, tools.mend_results(run, verdict))  # the history as the model has seen it
+        if not (request := notes.with_note(verdict.request, last_answer.LAST_CALL_NOTE)):
+            return outcome, ""
+        verdict = context.fit(run, replace(verdict, request=request))
         if verdict.refusal or not verdict.deployments[0].is_priced:
             return outcome, ""
         outcome, request = await self._summarised(outcome.acted(*verdict.actions), verdict)

@@ -10,12 +10,12 @@ from proxy.core.lru import BoundedMap
 from proxy.engine.marks import marks_for, open_calls_of
 from proxy.engine.other_threads import marks_for_other_threads
 from proxy.engine.outcome import Attempt, Outcome
-from proxy.guards import cache, follow, limits, loops, restarts, routing, stops, tools
+from proxy.guards import cache, follow, limits, loops, restarts, routing, stops, thinking, tools
 from proxy.guards.verdict import Run, Verdict
 from proxy.ledger.contract import Save
 from proxy.runs.conversation import ACTIVE_SECONDS, Mark
 from proxy.runs.recognise import digest
-from proxy.runs.state import PromptState, SharedState, State, is_format_1, pack
+from proxy.runs.state import PromptState, SharedState, is_format_1, pack
 from proxy.runs.steps import Action, read_action
 
 
@@ -30,11 +30,18 @@ def call(
     is_followed = has_history and not run.is_restart
     action = read_action(reply.text, reply.calls) if reply and has_history else None
     if reply and action and is_followed:
-        state = State(
-            follow.after_reply(state.follow, reply, action, now), limits.after_reply(state.limits, outcome.findings),
-            loops.after_reply(state.loop, run, reply, action), state.routing, state.stop,
-            restarts.after_reply(state.restarts, action),
+        state = replace(
+            state, follow=follow.after_reply(state.follow, reply, action, now),
+            limits=limits.after_reply(state.limits, outcome.findings),
+            loop=loops.after_reply(state.loop, run, reply, action),
+            restarts=restarts.after_reply(state.restarts, action),
         )  # fmt: skip
+    was_sent = served and is_followed and not outcome.has("answered")
+    if served and was_sent:
+        sent, dropped = served.plan.quote.prompt.request, outcome.has("thinking-dropped")
+        state = replace(state, thinking=thinking.after_reply(run, sent, served.deployment, dropped=dropped))
+    if not (was_sent and outcome.enforced) and state.notes is not run.state.notes:
+        state = replace(state, notes=run.state.notes)
     if served and not error and not run.is_restart:
         prompt = _counted(run, verdict, served)
         state = replace(state, routing=routing.after_reply(state.routing, served.plan, is_fallback=served.is_fallback))

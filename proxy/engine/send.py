@@ -145,6 +145,7 @@ async def _read_plain(order: Order, response: aiohttp.ClientResponse, unknown: B
         raise Failure(Kind.BROKEN, 502, message, billing="estimate" if is_page else unknown)
     reply = order.request.api.read_reply(body, order.upstream.dialect)
     if reply.error:
-        failure = failures.from_error_in_reply(reply.error, now)
+        failure = failures.from_error_in_reply(reply.error, now, response.headers)
+        failure.body = raw if type(body.get("error")) is dict else failure.body
         return Received(reply, error=failure, billing=None if reply.usage else failure.billing)
     return Received(reply, response.headers, raw)

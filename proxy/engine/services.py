@@ -15,6 +15,7 @@ from proxy.core.clock import Clock
 from proxy.core.errors import CallError
 from proxy.core.lru import BoundedMap
 from proxy.engine.interrupts import Watch
+from proxy.engine.keep_alives import KeepAlives
 from proxy.engine.outcome import Attempt, Outcome
 from proxy.ledger.holds import Holds
 from proxy.policy.caller import Caller
@@ -30,6 +31,7 @@ class Client(ABC):
     """The far end of one call."""
 
     watch: Watch
+    is_kept_alive = False  # it has had a stream's headers, and no content yet
 
     @abstractmethod
     def authenticate(self) -> Caller: ...
@@ -37,8 +39,12 @@ class Client(ABC):
     @abstractmethod
     async def read(self) -> Request: ...
 
+    def keep_alive(self, outcome: Outcome, model: str, events: bytes) -> None:
+        """Opens the stream ahead of its content. Any attempt's reply may follow, or an error as an event."""
+        raise NotImplementedError
+
     async def start_stream(self, outcome: Outcome, model: str) -> None:
-        """Sends the headers. From here on nothing is retried."""
+        """Sends the headers, unless keep-alives have. From here on nothing is retried."""
         raise NotImplementedError
 
     async def write(self, data: bytes) -> None:
@@ -70,6 +76,7 @@ class Order(Struct, frozen=True):
     most_tokens: int  # of output, as held
     holds_back: bool  # a stream is read whole before the client sees any of it
     cuts: bool = True  # a stream that passes `most_tokens` or runs away is ended
+    keep_alives: KeepAlives | None = None
 
     @property
     def read_on_seconds(self) -> float:

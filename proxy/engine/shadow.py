@@ -22,7 +22,7 @@ from proxy.guards.verdict import Run, Verdict
 from proxy.ledger.holds import Hold
 from proxy.policy.models import Deployment
 from proxy.policy.schema import Policy
-from proxy.upstream.failures import TRANSIENT, Failure, Kind
+from proxy.upstream.failures import Failure, Kind
 
 
 def fails_open(policy: Policy) -> bool:
@@ -84,10 +84,12 @@ class _Unenforced(Completion):
 
     def order(self, quote: Quote, output_tokens: int = 0, has_fallback: bool = False) -> Order:
         order = super().order(quote, output_tokens, has_fallback)
-        return replace(order, sending=replace(order.sending, foreign=False, verbatim=True), seconds=None, cuts=False)
+        return replace(
+            order, sending=replace(order.sending, foreign=False, verbatim=True, refits={}), seconds=None, cuts=False
+        )
 
     async def _recover(self, deployment: Deployment, failure: Failure, has_fallback: bool) -> None:
-        if failure.kind in TRANSIENT or failure.kind == Kind.RATE_LIMITED:
+        if failure.may_clear or failure.kind == Kind.RATE_LIMITED:
             self._actions.add("retried")
         elif failure.kind == Kind.OVERFLOW and self._run.rules.context.on_overflow == "trim":
             self._actions.add("trimmed", "context.on_overflow")

@@ -1,14 +1,15 @@
 """An upstream's event stream, from its first content to its end."""
 
+import asyncio
 from contextlib import closing, suppress
 
 import aiohttp
 from msgspec.structs import replace
 
-from proxy.apis.sse import EventSplitter, EventTooLarge, event_data
+from proxy.apis.sse import COMMENT, EventSplitter, EventTooLarge, event_data, is_keep_alive
 from proxy.core.clock import Clock
 from proxy.core.errors import CallError, Stopped
-from proxy.core.json import MAX_BODY_BYTES, parse_reply
+from proxy.core.json import MAX_BODY_BYTES, Json, parse_reply
 from proxy.engine.interrupts import Overdue, Watch
 from proxy.engine.services import Client, Order, Received
 from proxy.guards.runaway import RUNAWAY, RunawayWatch
@@ -18,6 +19,7 @@ from proxy.upstream.failures import Failure, Kind
 # Usage follows the last content at once. Holding that content back this long lets us settle before the client acts.
 TAIL_GRACE_SECONDS = 0.05
 TAIL_SECONDS = 30
+_ERROR_TAIL_SECONDS = 1
 _MOST_BYTES_A_TOKEN = 16  # on average over a whole reply
 
 
@@ -27,7 +29,8 @@ class Stream:
         self._reader = order.request.api.stream_reader(order.request, order.sending)
         self._splitter = EventSplitter()
         self._unsent: list[bytes] = []
-        self._unsent_bytes = 0
+        self._unsent_bytes = self._sifted = 0  # so many of the unsent events are known to be no keep-alives
+        self._ending: list[bytes] = []  # the provider's error, and what follows it
         self._is_over = self._ran_away = False
         self._runaway = RunawayWatch() if order.caller.rules.loops.enabled else None
         self._most_tokens = order.most_tokens if order.cuts else float("inf")
@@ -35,13 +38,17 @@ class Stream:
 
     async def start(self) -> None:
         """Until there is content, a failure can still be retried."""
+        await self._read()
         while not self._reader.started:
+            self._show_life()
             await self._read()
 
     async def read_whole(self) -> Received:
         with self._watch.during(self._order.timeouts.idle):
             while not self._reader.finished:
+                self._show_life()
                 await self._read()
+                self._watch.extend()
         return await self.read_rest()
 
     async def relay(self, to: Client) -> Received:
@@ -51,6 +58,7 @@ class Stream:
                     if self._unsent:
                         await to.write(self._take())
                     await self._read()
+                    self._watch.extend()
         except Overdue:
             return self.given_up(client.overdue(self._order.upstream, "estimate"))
         except CallError as error:
@@ -68,7 +76,7 @@ class Stream:
         return replace(self.received(error), read_on=self.read_on if reads_on else None)
 
     async def read_on(self, watch: Watch) -> Received:
-        self._watch, self._runaway = Watch(), None  # so that more content doesn't extend the time
+        self._runaway = None
         with closing(self), suppress(Overdue, CallError), watch.during(self._order.read_on_seconds):
             while not self._is_over:
                 await self._read()
@@ -88,8 +96,20 @@ class Stream:
         client.finish(self._response)
 
     def _take(self) -> bytes:
-        events, self._unsent, self._unsent_bytes = self._unsent, [], 0
+        events, self._unsent, self._unsent_bytes, self._sifted = self._unsent, [], 0, 0
         return b"".join(events)
+
+    def _show_life(self) -> None:
+        if self._order.keep_alives and not (self._reader.error or self._is_over):
+            self._order.keep_alives.heard(self._response.headers, self._take_keep_alives)
+
+    def _take_keep_alives(self) -> bytes:
+        """Events that name this reply stay back, as clients reject a stream in which a retry names another."""
+        fresh = self._unsent[self._sifted :]
+        self._unsent[self._sifted :] = [event for event in fresh if not is_keep_alive(event)]
+        taken = b"".join([event for event in fresh if is_keep_alive(event)])
+        self._sifted, self._unsent_bytes = len(self._unsent), self._unsent_bytes - len(taken)
+        return taken or (b"" if self._reader.started else COMMENT)
 
     async def _read_tail(self, seconds: float) -> bool:
         """The reply is complete by now, whatever else happens. False if more may still come."""
@@ -104,9 +124,25 @@ class Stream:
     async def _read(self) -> None:
         reader = self._reader
         if reader.error:
-            raise failures.from_error_in_reply(reader.error, self._clock.now())
+            raise await self._providers_error(reader.error)
         if self._is_over or (reader.ended and not reader.finished):
             raise _broken("The upstream's stream ended before its reply was finished.")
+        await self._read_chunk()
+
+    async def _providers_error(self, error: Json) -> Failure:
+        with suppress(TimeoutError, CallError):
+            async with asyncio.timeout(_ERROR_TAIL_SECONDS):
+                while not (self._reader.ended or self._is_over):
+                    await self._read_chunk()
+        failure = failures.from_error_in_reply(error, self._clock.now(), self._response.headers)
+        if self._reader.hides_error:
+            self._ending.append(self._order.request.api.error_event(failure.code, failure.message, error))
+        if not self._reader.finished:  # a whole reply stands, whatever comes after it
+            failure.events = self._take() + b"".join(self._ending)
+        return failure
+
+    async def _read_chunk(self) -> None:
+        reader = self._reader
         try:
             chunk = await self._response.content.readany()
             events = self._splitter.feed(chunk) if chunk else self._last_event()
@@ -114,20 +150,17 @@ class Stream:
             raise client.connection_failure(error, self._order.upstream, "estimate") from None
         except EventTooLarge:
             raise _broken("The upstream sent an event of more than 32 MB.") from None
-        moves = reader.moves
         for event in events:
+            if reader.error and reader.ended:
+                break
             data = event_data(event)
             shown = data is None or reader.read(data)
-            if reader.error:
-                return
             if shown:
-                self._unsent.append(event)
+                (self._ending if reader.error else self._unsent).append(event)
                 self._unsent_bytes += len(event)
-            if not reader.finished:
+            if not (reader.finished or reader.error):
                 self._check_output()
         self._is_over = not chunk
-        if reader.moves != moves and reader.started and not reader.finished:
-            self._watch.extend()
         if self._unsent_bytes > MAX_BODY_BYTES:
             raise _broken("The upstream's reply is larger than 64 MB.")
 

@@ -1,20 +1,25 @@
 """Which deployment to try next, and whether to wait first."""
 
 from collections.abc import Sequence
+from math import inf
 
 from proxy.core.errors import TOO_COSTLY, CallError, Refusal
 from proxy.engine.services import Services
+from proxy.policy.caller import Caller
 from proxy.policy.models import Deployment
-from proxy.policy.schema import Retries, Timeouts
-from proxy.upstream.failures import TRANSIENT, Failure, Kind
+from proxy.policy.schema import Timeouts
+from proxy.upstream.breaker import Trial
+from proxy.upstream.failures import Failure, Kind
 from proxy.upstream.pacing import BackoffGate
 from proxy.upstream.retry import backoff
 
 
 class Tries:
     def __init__(
-        self, services: Services, retries: Retries, timeouts: Timeouts, deployments: Sequence[Deployment]
+        self, services: Services, caller: Caller, timeouts: Timeouts, deployments: Sequence[Deployment]
     ) -> None:
+        retries = caller.rules.retries
+        self.trial = Trial(caller.scope(False), timeouts, _is_shorter(timeouts, caller.settings.policy.timeouts))
         self._health, self._clock, self._retries = services.health, services.clock, retries
         self._longest_pause = min(limit for limit in (retries.max_wait, timeouts.reply_start, 1e9) if limit is not None)
         self._all, self.left = deployments, list(deployments)
@@ -28,13 +33,13 @@ class Tries:
             raise self._failure or self._unaffordable or AssertionError()
         now = self._clock.monotonic()
         # With every breaker open, trying is still better than failing unasked.
-        return [each for each in self.left if self._health.model(each).breaker.admits(self, now)] or self.left
+        return [each for each in self.left if self._health.model(each).breaker.admits(self.trial, now)] or self.left
 
     def release(self, keep: Deployment | None = None) -> None:
         """Gives back the turn to probe any breaker that is half open."""
         for deployment in self._all:
             if deployment is not keep:
-                self._health.model(deployment).breaker.release(self)
+                self._health.model(deployment).breaker.release(self.trial)
 
     def unaffordable(self, candidates: Sequence[Deployment], error: CallError) -> None:
         if len(candidates) == len(self._all) or error.code not in ("budget_exceeded", TOO_COSTLY):
@@ -65,14 +70,19 @@ class Tries:
             if wait <= self._longest_pause:
                 gate.rate_limited(wait)  # pauses everyone who shares this model and key; we then queue with them
                 return 0
-        elif failure.kind in TRANSIENT and count < retries.attempts and wait < time_left:
+        elif failure.may_clear and count < retries.attempts and wait < time_left:
             patience = retries.fallback_after if has_fallback else retries.max_wait
-            is_open = has_fallback and not self._health.model(deployment).breaker.is_closed
+            is_open = has_fallback and self._health.model(deployment).breaker.is_open_for(self.trial)
             is_worth_it = not is_open and (patience is None or (failure.retry_after or 0) <= patience)
-            if is_worth_it and self._health.upstream(deployment.upstream).retry_budget.spend(retries.budget):
+            budget = self._health.upstream(deployment.upstream).retry_budget
+            if is_worth_it and budget.spend(retries.budget, self.trial.caller):
                 return wait
         out_of_quota = deployment.upstream if failure.kind == Kind.QUOTA else None
         self.left = [
             each for each in self.left if each is not deployment and each.upstream is not out_of_quota and time_left > 0
         ]
         return None
+
+
+def _is_shorter(own: Timeouts, usual: Timeouts) -> bool:
+    return own is not usual and any((seconds or inf) < (getattr(usual, name) or inf) for name, seconds in own)

@@ -86,13 +86,17 @@ def trim(request: Request, room: Room, summary: str | None = None) -> Trimmed | 
     api = request.api
     if not isinstance(api, ConversationApi) or _fits(request, room):
         return None
-    starts = _step_starts(request.turns)
+    continuing, fixed = api.continuing_items(request.history.values()), api.fixed_results(request)
+    starts = [start for start in _step_starts(request.turns) if request.turns[start].item not in continuing]
     starts = starts[: max(0, len(starts) - room.keep_steps + 1)]  # the last of these begins what always stays
     if len(starts) < 2:
         raise _cannot_fit(room)
 
+    results = _shortened_results(request.turns[: starts[-1]])
+
     def shorten(end: int) -> Request:
-        return api.with_results(request, _shortened_results(request.turns[:end]))
+        texts = {index: text for index, text in results.items() if index < end and index not in fixed}
+        return api.with_results(request, texts) if texts else request
 
     if _fits(short := shorten(starts[-1]), room):
         end = _first_that_fits(_edges(request, starts, room), lambda end: _fits(shorten(end), room))

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 from proxy.budget.accounts import passed_warning, warnings
 from proxy.budget.room import UNSPENT
 from proxy.core.errors import STOP_CODES, Stop, busy
+from proxy.guards.notes import has_place
 from proxy.guards.verdict import Run, Verdict
 from proxy.runs.conversation import ACTIVE_SECONDS
-from proxy.runs.state import LimitsState
+from proxy.runs.state import LimitsState, Note
 
 STEP_LIMIT = Stop(
     "step_limit",
@@ -86,10 +87,9 @@ def warn(run: Run, verdict: Verdict) -> Verdict:
     if not limits.tell_model or run.is_restart or run.thread.kind == "side":
         return verdict
     spent = max((level for _, level in warnings(run.caps, run.balances, limits)), default=0)
-    notes = [f"{spent:.0%} of the budget for this task is spent. Plan to finish soon."] * (spent > state.told_budget)
-    notes += [f"{used:.0%} of the steps allowed for this task are used. Plan to finish soon."] * (
-        used > state.told_steps
-    )
+    notes = [Note("budget", spent)] * (spent > state.told_budget) + [Note("steps", used)] * (used > state.told_steps)
+    if notes and not has_place(verdict.request):
+        return verdict  # a later request may have one
     verdict = verdict.with_state(limits=replace(state, told_budget=spent, told_steps=used))
     return verdict.acted("told", notes=(*verdict.notes, *notes)) if notes else verdict
 

@@ -10,13 +10,13 @@ from proxy.apis.api import ConversationApi
 from proxy.apis.responses import COMPACTION
 from proxy.core.chat import Reply
 from proxy.core.errors import Stop, Stopped
-from proxy.guards import evidence, progress
+from proxy.guards import evidence, notes, progress
 from proxy.guards.delegation import sub_agent_steps
 from proxy.guards.verdict import Run, Verdict
 from proxy.policy.schema import Loops
 from proxy.runs.fingerprints import action_print
-from proxy.runs.state import LoopState
-from proxy.runs.steps import Action, Step, spelled
+from proxy.runs.state import LoopState, Note
+from proxy.runs.steps import Action, spelled
 
 STOP_AT = {"low": 18, "normal": 12, "high": 9}
 NUDGE_SHARE = 0.65
@@ -120,8 +120,8 @@ def nudge(run: Run, verdict: Verdict) -> Verdict:
     if run.is_restart or not isinstance(request.api, ConversationApi) or request.api is COMPACTION:
         return verdict
     if loops.nudge:
-        note = getattr(loops.notes, state.kind).replace("{action}", _quoted(verdict.step))
-        verdict = verdict.acted("nudged", "loops", notes=(f"{note} {loops.notes.advice}".strip(),))
+        if notes.has_place(request):  # else the stop comes without one
+            verdict = verdict.acted("nudged", "loops", notes=(Note(state.kind),))
         verdict = replace(
             verdict.with_state(loop=replace(state, nudged=True)), shared=replace(verdict.shared, looping=state.kind)
         )
@@ -131,13 +131,6 @@ def nudge(run: Run, verdict: Verdict) -> Verdict:
         other = run.caller.settings.models.chain(loops.model, request.api.name)[0]
         verdict = verdict.acted("switched", "loops.model", switch_to=other) if other.is_priced else verdict
     return verdict
-
-
-def _quoted(step: Step | None) -> str:
-    if step is None or step.action is None:
-        return "your last call"
-    text = " ".join(spelled(step.action.calls[0])[:400].split())
-    return f"`{text[:160]}…`" if len(text) > 160 else f"`{text}`"
 
 
 def stop(state: LoopState, loops: Loops) -> Stop | None:

@@ -40,17 +40,17 @@ def _is_empty(turn: Turn) -> bool:
 def mend_results(run: Run, verdict: Verdict) -> Verdict:
     """Older results are mended as they were when new, so that prompt caches survive."""
     rules, request, api = run.rules.tools, verdict.request, verdict.request.api
-    if rules.empty_results == "count" and not rules.max_result_chars:
+    if (rules.empty_results == "count" and not rules.max_result_chars) or not isinstance(api, ConversationApi):
         return verdict
-    cut, marked = {}, {}
+    cut, marked, fixed = {}, {}, api.fixed_results(request)
     for index, turn in enumerate(request.turns):
-        if turn.role != "tool" and not (turn.role == "user" and OBSERVATION.match(turn.text)):
+        if index in fixed or not (turn.role == "tool" or (turn.role == "user" and OBSERVATION.match(turn.text))):
             continue
         if rules.max_result_chars and len(turn.text) > rules.max_result_chars:
             cut[index] = shortened(turn.text, rules.max_result_chars)
         elif rules.empty_results == "mark" and _is_empty(turn):
             marked[index] = f"{turn.text.strip()} {EMPTY_RESULT}".strip()
-    if (cut or marked) and isinstance(api, ConversationApi):
+    if cut or marked:
         verdict = replace(verdict, request=api.with_results(request, cut | marked))
     verdict = verdict.acted("result-cut") if cut else verdict
     return verdict.acted("result-marked") if marked else verdict

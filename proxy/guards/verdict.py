@@ -17,7 +17,7 @@ from proxy.policy.models import Deployment, Upstream
 from proxy.policy.schema import Rules, Timeouts
 from proxy.runs.conversation import Conversation, Probe, Thread
 from proxy.runs.recognise import BY_RESTART, Recogniser
-from proxy.runs.state import PromptState, SharedState, State
+from proxy.runs.state import Note, PromptState, SharedState, State
 from proxy.runs.steps import Step
 
 
@@ -114,7 +114,7 @@ class Verdict(Struct, frozen=True):
     new_steps: tuple[NewStep, ...] = ()
     starts_again: bool = False  # since this thread's last call, a person spoke or an operator resumed it
     repeats: int = 0  # how many steps back the latest step's like was
-    notes: tuple[str, ...] = ()  # for the model
+    notes: tuple[Note, ...] = ()  # new ones, for the model
     trimming: Trimming | None = None
     actions: tuple[GuardAction, ...] = ()
     findings: tuple[str, ...] = ()

@@ -131,6 +131,10 @@ def total_name(agent: str, model: str, what: str) -> str:
 
 
 class Ledger(Protocol):
+    @property
+    def losses(self) -> int:
+        """How often the store was found to lack writes that it had confirmed to this proxy."""
+
     def now(self) -> float:
         """The store's time, which all its proxies share."""
 
@@ -143,6 +147,7 @@ class Ledger(Protocol):
         """Ends a hold, once. It is queued when called, so a save that follows at once shares its trip to the store.
 
         For `LOST_KEPT_SECONDS` after a hold was charged as a dead proxy's, this corrects that charge.
+        The result is false if the store knows no such hold.
         """
 
     async def amend(self, amendment: Amendment) -> bool:
@@ -152,6 +157,12 @@ class Ledger(Protocol):
 
     async def upkeep(self) -> int:
         """Renews this proxy's lease, charges dead proxies' holds and drops what has expired. Gives the charge."""
+
+    async def reconcile(self, holds: Sequence[str]) -> tuple[int, list[str]]:
+        """After a loss. Charges this proxy's holds, but for these, as a dead proxy's.
+
+        Gives that charge, and those of `holds` that the store does not know.
+        """
 
     async def count(self, counter: Counter) -> int: ...
 

@@ -1,17 +1,18 @@
 """This proxy's dealings with its ledger: what it holds, and what it still owes it."""
 
 import asyncio
-from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Self
+
+from msgspec.structs import replace
 
 from proxy.budget.charge import Charge
 from proxy.budget.room import Balance, HoldRequest, uncapped
 from proxy.ledger.contract import Amendment, Found, Grant, Ledger, LedgerUnavailable, Lookup, Missed, Save, Settlement
+from proxy.ledger.debts import Debt, Debts
 from proxy.ledger.lines import Lines
-
-MAX_OWED = 400_000
 
 
 class Hold:
@@ -39,11 +40,15 @@ class Holds:
         self.held_nanousd = 0
         self.is_reachable = True
         self.lines = Lines()
-        self._owed: deque[Callable[[], Awaitable[object]]] = deque()  # writes that wait for the ledger to return
+        self.debts = Debts(ledger)
+        self._asked: set[str] = set()  # holds from when the ledger is asked for them until it has answered their end
+        self._in_use: dict[str, Hold] = {}
+        self._reconciled = 0  # of the ledger's losses
+        self._one_upkeep = asyncio.Lock()
 
     @property
     def owed(self) -> int:
-        return len(self._owed)
+        return len(self.debts)
 
     @property
     def waiting(self) -> int:
@@ -60,19 +65,28 @@ class Holds:
             raise
 
     async def take(self, request: HoldRequest) -> tuple[Hold | None, Grant]:
+        losses = self.ledger.losses
+        self._asked.add(request.id)
         try:
             grant = await self.ledger.hold(request)
         except LedgerUnavailable:
-            self._owe(partial(self.ledger.settle, Settlement(request.id)))  # perhaps only the answer was lost
+            self.is_reachable = False
+            self.debts.add(Debt(request, Settlement(request.id), losses))  # perhaps only the answer was lost
             raise
-        return None if grant.output_tokens is None else self._open(request, grant.output_tokens, self._settle), grant
+        finally:
+            self._asked.remove(request.id)
+        if grant.output_tokens is None:
+            return None, grant
+        self._asked.add(request.id)
+        self._in_use[request.id] = hold = self._open(request, grant.output_tokens, partial(self._settle, losses))
+        return hold, grant
 
     def take_unrecorded(self, request: HoldRequest) -> Hold:
         """Failing open: the call goes ahead, and is charged when the ledger is back."""
 
         def owe(hold: Hold, settlement: Settlement) -> None:
             self.held_nanousd -= hold.nanousd
-            self._owe(partial(self.ledger.hold, uncapped(request)), partial(self.ledger.settle, settlement))
+            self.debts.add(Debt(request, settlement, None))
 
         hold = self._open(request, request.most, owe)
         hold.is_recorded = False
@@ -83,41 +97,49 @@ class Holds:
         self.held_nanousd += hold.nanousd
         return hold
 
-    def _settle(self, hold: Hold, settlement: Settlement) -> None:
+    def _settle(self, losses: int, hold: Hold, settlement: Settlement) -> None:
         def settled(result: asyncio.Future[object]) -> None:
             self.held_nanousd -= hold.nanousd
-            if result.exception():  # never dropped, or the money would stay held
+            self._asked.remove(settlement.hold)
+            if result.exception():
                 self.is_reachable = False
-                self._owed.append(partial(self.ledger.settle, settlement))
+            if result.exception() or not result.result():
+                self.debts.add(Debt(hold.request, settlement, losses))
             if self.lines.waiting:
                 self.lines.wake(limit.account for limit in hold.request.limits)
 
+        del self._in_use[settlement.hold]
         self.ledger.settle(settlement).add_done_callback(settled)
 
     async def save(self, save: Save) -> dict[str, Balance]:
         try:
             return await self.ledger.save(save)
         except LedgerUnavailable:
-            self._owe(partial(self.ledger.save, save))
+            self.is_reachable = False
+            self.debts.add_save(save)
             return {}
 
-    def _owe(self, *writes: Callable[[], Awaitable[object]]) -> None:
-        self.is_reachable = False
-        if len(self._owed) < MAX_OWED:
-            self._owed += writes
-
     async def upkeep(self) -> int:
-        """Gives what dead proxies' holds were charged."""
-        try:
-            while self._owed:
-                await self._owed[0]()
-                self._owed.popleft()
-            charged = await self.ledger.upkeep()
-        except LedgerUnavailable:
-            self.is_reachable = False
-            return 0
-        self.is_reachable = True
-        return charged
+        """Gives the estimates that were charged, for holds whose end nobody knows."""
+        async with self._one_upkeep:
+            try:
+                charged = await self.ledger.upkeep()
+            except LedgerUnavailable:
+                self.is_reachable = False
+                return 0
+            self.is_reachable = True  # before the debts are paid: calls that go round the ledger only add to them
+            await self.debts.pay()
+            if (losses := self.ledger.losses) > self._reconciled:
+                with suppress(LedgerUnavailable):
+                    estimated, unknown = await self.ledger.reconcile([*self._asked, *self.debts.by_hold])
+                    charged += estimated
+                    await asyncio.gather(*map(self._hold_again, unknown))
+                    self._reconciled = losses
+            return charged
+
+    async def _hold_again(self, id: str) -> None:
+        if hold := self._in_use.get(id):
+            await self.ledger.hold(replace(uncapped(hold.request), least=hold.output_tokens, most=hold.output_tokens))
 
     def wake_all(self) -> None:
         """For room that another proxy freed, or a reload made."""

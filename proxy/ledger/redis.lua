@@ -1,11 +1,12 @@
 -- The ledger in Redis. Each call runs one operation of ledger/contract.py, atomically.
--- ARGV: the operation, its arguments as JSON, a time to use in place of the server's (tests), then binary values.
+-- ARGV: the operation, its arguments as JSON, a time to use in place of the server's (tests), the proxy's name,
+-- this operation's number, the number of its last write that was answered, then binary values.
 -- Every record carries its expiry, so that both stores agree on what exists; the key's own expiry frees the memory.
 
 local NEVER, P = 1e11, 'loopfuse:'
 local LEASE, LOST_KEPT, PARTS_ALONE, MARKS_READ, OPEN_CALLS_READ, THREADS_READ = 30, 86400, 2, 8, 200, 2000
 local call, args = redis.call, cjson.decode(ARGV[2])
-local now = tonumber(ARGV[3])
+local now, owner, number, answered = tonumber(ARGV[3]), ARGV[4], tonumber(ARGV[5]), tonumber(ARGV[6])
 if not now then
   local time = call('TIME')
   now = time[1] + time[2] / 1e6
@@ -201,9 +202,9 @@ end
 
 -- Holds: one hash for each proxy. A proxy's lease is its score in `owners`.
 
-local OWNERS, KEPT = P .. 'owners', 30 * 86400
+local OWNERS, PROXY, KEPT = P .. 'owners', P .. 'p:' .. owner, 30 * 86400
 
-local function renew(owner)
+local function renew()
   call('ZADD', OWNERS, real(now + LEASE), owner)
   expire(OWNERS, now + KEPT)
 end
@@ -240,6 +241,13 @@ local function lose(owner, id)
   return h[7]
 end
 
+-- All the estimates that this proxy has charged. A running total, so that one lost answer leaves none unreported.
+local function estimated(heard, charged)
+  local total = math.max(heard, tonumber(call('HGET', PROXY, 'estimated')) or 0) + charged
+  if charged > 0 then call('HSET', PROXY, 'estimated', int(total)) end
+  return total
+end
+
 local operations = {}
 
 function operations.find()
@@ -256,7 +264,7 @@ function operations.find()
   local c = mark and mark.c or conversation(id)
   if not c then
     call('DEL', P .. 'c:' .. id)
-    save_conversation(args.new, ARGV[4])
+    save_conversation(args.new, ARGV[7])
     index_conversation(args.new, 0)
     add_to_index(P .. 'o:' .. args.new.opening, real(now), id, now + 86400)
     call('ZREMRANGEBYRANK', P .. 'o:' .. args.new.opening, 0, -1001)
@@ -277,7 +285,7 @@ function operations.find()
 end
 
 function operations.hold()
-  local r, owner, balances = args[1], args[2], {}
+  local r, balances = args, {}
   local function answer(granted, blocked_by, halted)
     for i, limit in ipairs(r.limits) do balances[i] = {limit.account, shown(balances[i])} end
     return {granted, balances, blocked_by, halted}
@@ -304,27 +312,26 @@ function operations.hold()
   call('HSET', key, r.id, cmsgpack.pack({accounts, nanousd, tokens, r.total[1], r.total[2], granted,
     math.min(nanousd, lost[1]), math.min(tokens, lost[2])}))
   expire(key, now + KEPT)
-  renew(owner)
+  renew()
   return answer(granted, tightest, 0)
 end
 
 function operations.settle()
-  local s, owner = args[1], args[2]
-  local h = held(owner, s.hold)
+  local s = args
+  local h, lost = held(owner, s.hold), call('GET', P .. 'lost:' .. s.hold)
+  if lost then call('DEL', P .. 'lost:' .. s.hold) end
   if h then
     call('HDEL', P .. 'h:' .. owner, s.hold)
-    return charge(h, s.nanousd, s.tokens, s.steps, s.without_steps, -1)
-  end
-  local lost = call('GET', P .. 'lost:' .. s.hold)
-  if lost then
-    call('DEL', P .. 'lost:' .. s.hold)
+    charge(h, s.nanousd, s.tokens, s.steps, s.without_steps, -1)
+  elseif lost then
     h = cmsgpack.unpack(lost)
     charge(h, s.nanousd - h[7], s.tokens - h[8], s.steps, s.without_steps, 0)
   end
+  return h and 1
 end
 
 function operations.amend()
-  local a, owner = args[1], args[2]
+  local a = args
   local h = held(owner, a.hold)
   if not h then return 0 end
   for i, account in ipairs(h[1]) do
@@ -336,7 +343,7 @@ function operations.amend()
 end
 
 function operations.save()
-  local body, state, thread_body, prompt, calls = unpack(ARGV, 4, 8)
+  local body, state, thread_body, prompt, calls = unpack(ARGV, 7, 11)
   local c, t, place = given(args.conversation), given(args.thread), args.id .. '/' .. args.thread_id
   local stored, thread_key = thread(args.id, args.thread_id), P .. 'th:' .. place
   local is_current = not (t and stored) or t.as_of >= tonumber(stored[4])
@@ -383,8 +390,9 @@ function operations.threads()
 end
 
 function operations.upkeep()
-  local owner, may_reap, charged = args[1], args[2], 0
-  renew(owner)
+  local heard, may_reap, charged = args[1], args[2], 0
+  renew()
+  expire(PROXY, now + KEPT)
   for _, dead in ipairs(may_reap and call('ZRANGEBYSCORE', OWNERS, '-inf', '(' .. real(now), 'LIMIT', 0, 10) or {}) do
     for _, id in ipairs(call('HKEYS', P .. 'h:' .. dead)) do
       charged = charged + lose(dead, id)
@@ -395,10 +403,25 @@ function operations.upkeep()
   for _, name in ipairs(#expired > 0 and {'recent', 'burn', 'spend', 'expiry'} or {}) do
     call('ZREM', P .. 'by:' .. name, unpack(expired))
   end
-  return charged
+  return estimated(heard, charged)
 end
 
-function operations.leave() call('ZADD', OWNERS, 'XX', 0, args) end
+function operations.reconcile()
+  local heard, is_open, unknown, charged = args[1], {}, {}, 0
+  for _, id in ipairs(args[2]) do
+    is_open[id] = true
+    if not held(owner, id) and call('EXISTS', P .. 'lost:' .. id) == 0 then unknown[#unknown + 1] = id end
+  end
+  for _, id in ipairs(call('HKEYS', P .. 'h:' .. owner)) do
+    if not is_open[id] then charged = charged + lose(owner, id) end
+  end
+  call('SET', P .. 'format', args[3], 'NX')
+  return {estimated(heard, charged), unknown}
+end
+
+function operations.leave() call('ZADD', OWNERS, 'XX', 0, owner) end
+
+function operations.pause() call(args[2] and 'SADD' or 'SREM', P .. 'paused', args[1]) end
 
 function operations.count() return count(args)[1] end
 
@@ -466,11 +489,28 @@ end
 function operations.record()
   for i, entry in ipairs(args.calls) do
     local key = P .. 'calls:' .. entry[1]
-    if call('RPUSH', key, ARGV[3 + i]) > 1000 then call('LPOP', key) end
+    if call('RPUSH', key, ARGV[6 + i]) > 1000 then call('LPOP', key) end
     expire(key, entry[2])
   end
   for _, total in ipairs(args.totals) do call('HINCRBY', P .. 'sum:' .. total[1], total[2], int(total[3])) end
   for period, expires_at in pairs(args.brief_periods) do expire(P .. 'sum:' .. period, expires_at) end
 end
 
-return {real(now), operations[ARGV[1]]() or 0}
+-- Each proxy numbers its writes. One that comes after a later one was given up on, and must not run.
+-- If an answered one is missing, the server has lost data. Gives the number of the last write to find that.
+local function admit(even_if_full)
+  local p = call('HMGET', PROXY, 'number', 'loss')
+  local last, loss = tonumber(p[1]) or 0, tonumber(p[2]) or 0
+  if number <= last then error('overtaken') end
+  if last < answered then loss = number end
+  -- A full server refuses a script only if its first write could take memory.
+  if even_if_full then call('HDEL', PROXY, 'number') end
+  call('HSET', PROXY, 'number', int(number), 'loss', int(loss))
+  if last == 0 then expire(PROXY, now + KEPT) end
+  return loss
+end
+
+local READS = {knows = 1, balances = 1, accounts = 1, conversations = 1, threads = 1, scan = 1}
+local EVEN_IF_FULL = {settle = 1, leave = 1, halt = 1, resume = 1, pause = 1}
+local loss = not READS[ARGV[1]] and admit(EVEN_IF_FULL[ARGV[1]])
+return {real(now), operations[ARGV[1]]() or 0, loss}

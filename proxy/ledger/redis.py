@@ -1,23 +1,16 @@
 """The ledger in Redis or Valkey, shared by any number of proxies. The work is done in redis.lua."""
 
 import asyncio
-import secrets
-import time
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from importlib.resources import files
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import NoScriptError, RedisError, ResponseError
+from redis.exceptions import RedisError, ResponseError
 
 from proxy.budget.room import Balance, HoldRequest
 from proxy.core.clock import Clock
-from proxy.core.json import encode
 from proxy.ledger.contract import (
     LEASE_SECONDS,
     Amendment,
@@ -34,17 +27,15 @@ from proxy.ledger.contract import (
     Save,
     Settlement,
 )
+from proxy.ledger.redis_link import TIMEOUT_SECONDS, RedisLink
 from proxy.runs.conversation import Conversation, Thread
 
 FORMAT = 2
 PREFIX = "loopfuse:"
-TIMEOUT_SECONDS = 3
-_SCRIPT = files(__package__).joinpath("redis.lua").read_text()
 _SCAN_STRETCH = 250
 _pack = msgspec.msgpack.Encoder().encode
 _unpack = msgspec.msgpack.Decoder(Conversation).decode
 _unpack_thread = msgspec.msgpack.Decoder(Thread).decode
-_Queued = tuple[tuple[Any, ...], "asyncio.Future[Any]"]
 
 
 def _conversation(reply: list[Any]) -> Conversation:
@@ -59,20 +50,13 @@ def _balances(reply: list[Any]) -> dict[str, Balance]:
 
 
 class RedisLedger(Ledger):
-    """The operations of one event-loop turn travel together, on one connection and so in order."""
-
     def __init__(self, url: str, clock: Clock | None = None) -> None:
         """Without a clock, the server's is used."""
-        # No retries: a script whose answer was lost may have run.
-        self._redis = Redis.from_url(
-            url, retry=Retry(NoBackoff(), 0), protocol=2, socket_connect_timeout=TIMEOUT_SECONDS
-        )
-        self._clock = clock
-        self._owner = secrets.token_hex(8)
-        self._script = ""
-        self._offset = self._renewed_at = self._reap_from = 0.0
-        self._queue: list[_Queued] = []
-        self._sender: asyncio.Task[None] | None = None
+        self._link = link = RedisLink(url, clock)
+        self._redis, self._run, self._command = link.redis, link.run, link.command
+        self._renewed_at = self._reap_from = 0.0
+        self._estimated = 0
+        self._is_open = False
 
     async def open(self) -> list[str]:
         """Gives warnings about the server's settings."""
@@ -85,8 +69,8 @@ class RedisLedger(Ledger):
                     )
                 # Older records are brought up to date as they are read.
                 await self._redis.set(f"{PREFIX}format", FORMAT)
-                self._script = await self._redis.script_load(_SCRIPT)
                 await self._run("balances", [])
+                self._is_open = True
                 return await self._settings_warnings()
         except (RedisError, OSError, LedgerUnavailable) as error:
             cause = error.__cause__ or error
@@ -104,58 +88,12 @@ class RedisLedger(Ledger):
             if found[name] != value
         ]
 
+    @property
+    def losses(self) -> int:
+        return self._link.losses
+
     def now(self) -> float:
-        return self._clock.now() if self._clock else time.monotonic() + self._offset
-
-    def _run(self, operation: str, arguments: object, *values: bytes) -> "asyncio.Future[Any]":
-        future = asyncio.get_running_loop().create_future()
-        now = repr(self._clock.now()) if self._clock else ""
-        self._queue.append(((operation, encode(arguments), now, *values), future))
-        if self._sender is None:
-            self._sender = asyncio.create_task(self._send_all())
-        return future
-
-    async def _send_all(self) -> None:
-        try:
-            while self._queue:
-                batch, self._queue = self._queue, []
-                try:
-                    async with asyncio.timeout(TIMEOUT_SECONDS):
-                        await self._send(batch)
-                except (RedisError, OSError):
-                    for _, future in batch:
-                        if not future.done():
-                            future.set_exception(LedgerUnavailable())
-        finally:
-            self._sender = None
-
-    async def _send(self, batch: list[_Queued]) -> None:
-        pipeline = self._redis.pipeline(transaction=False)
-        for arguments, _ in batch:
-            pipeline.execute_command("EVALSHA", self._script, 0, *arguments)
-        replies = await pipeline.execute(raise_on_error=False)
-        unknown = []
-        for queued, reply in zip(batch, replies, strict=True):
-            if isinstance(reply, NoScriptError):  # the server has restarted
-                unknown.append(queued)
-            elif queued[1].done():
-                continue
-            elif isinstance(reply, Exception):
-                queued[1].set_exception(error := LedgerUnavailable())
-                error.__cause__ = reply
-            else:
-                self._offset = float(reply[0]) - time.monotonic()
-                queued[1].set_result(reply[1])
-        if unknown:
-            await self._redis.script_load(_SCRIPT)
-            await self._send(unknown)
-
-    async def _command(self, command: Awaitable[Any] | Any) -> Any:
-        try:
-            async with asyncio.timeout(TIMEOUT_SECONDS):
-                return await command
-        except (RedisError, OSError):
-            raise LedgerUnavailable() from None
+        return self._link.now()
 
     async def find(self, lookup: Lookup) -> Found | Missed:
         reply = await self._run("find", lookup, _pack(lookup.new))
@@ -169,14 +107,14 @@ class RedisLedger(Ledger):
         )  # fmt: skip
 
     async def hold(self, request: HoldRequest) -> Grant:
-        granted, balances, blocked_by, halted = await self._run("hold", (request, self._owner))
+        granted, balances, blocked_by, halted = await self._run("hold", request)
         return Grant(None if granted < 0 else granted, _balances(balances), blocked_by.decode(), bool(halted))
 
     def settle(self, settlement: Settlement) -> asyncio.Future[Any]:
-        return self._run("settle", (settlement, self._owner))
+        return self._run("settle", settlement)
 
     async def amend(self, amendment: Amendment) -> bool:
-        return bool(await self._run("amend", (amendment, self._owner)))
+        return bool(await self._run("amend", amendment))
 
     async def save(self, save: Save) -> dict[str, Balance]:
         """Bytes travel beside the JSON, in which they are left empty."""
@@ -196,9 +134,17 @@ class RedisLedger(Ledger):
     async def upkeep(self) -> int:
         if self._renewed_at and self.now() > self._renewed_at + LEASE_SECONDS / 2:
             self._reap_from = self.now() + LEASE_SECONDS  # whatever kept us from renewing may have kept the others too
-        charged: int = await self._run("upkeep", (self._owner, self.now() >= self._reap_from))
+        estimated = await self._run("upkeep", (self._estimated, self.now() >= self._reap_from))
         self._renewed_at = self.now()
-        return charged
+        return self._newly(estimated)
+
+    async def reconcile(self, holds: Sequence[str]) -> tuple[int, list[str]]:
+        estimated, unknown = await self._run("reconcile", (self._estimated, holds, str(FORMAT)))
+        return self._newly(estimated), [id.decode() for id in unknown]
+
+    def _newly(self, estimated: int) -> int:
+        before, self._estimated = self._estimated, estimated
+        return estimated - before
 
     async def count(self, counter: Counter) -> int:
         return int(await self._run("count", counter))
@@ -234,7 +180,7 @@ class RedisLedger(Ledger):
         return bool(await self._run("resume", (conversation, add_nanousd)))
 
     async def pause(self, agent: str, paused: bool) -> None:
-        await self._command((self._redis.sadd if paused else self._redis.srem)(f"{PREFIX}paused", agent))
+        await self._run("pause", (agent, paused))
 
     async def paused_agents(self) -> set[str]:
         return {agent.decode() for agent in await self._command(self._redis.smembers(f"{PREFIX}paused"))}
@@ -258,7 +204,7 @@ class RedisLedger(Ledger):
         return {period: {name.decode(): int(value) for name, value in sums.items()} for period, sums in found}
 
     async def close(self) -> None:
-        if self._script:
+        if self._is_open:
             with suppress(LedgerUnavailable):
-                await self._run("leave", self._owner)
+                await self._run("leave", "")
         await self._redis.aclose()

@@ -47,7 +47,7 @@ class SqliteLedger(Ledger):
     def __init__(self, database: Database, clock: Clock) -> None:
         self._clock = clock
         self._database = database
-        self._sql = self._database.db.execute
+        self._sql = self._database.execute
         self._accounts = self._database.accounts
         self._balance = self._accounts.balance
         self._owner = secrets.token_hex(8)
@@ -55,6 +55,10 @@ class SqliteLedger(Ledger):
         self._runs = SqliteConversations(database, clock)
         self._recorded = 0  # calls since the last sweep
         self._lease_until = self._reap_from = 0.0
+
+    @property
+    def losses(self) -> int:
+        return self._database.losses
 
     def now(self) -> float:
         return self._clock.now()
@@ -89,11 +93,11 @@ class SqliteLedger(Ledger):
     def settle(self, settlement: Settlement) -> asyncio.Future[Any]:
         return self._database.write(self._release, settlement)
 
-    def _release(self, s: Settlement) -> None:
+    def _release(self, s: Settlement) -> bool:
         columns, key = "accounts, nanousd, tokens, period, total", (s.hold,)
         is_held = row = self._sql(f"SELECT {columns} FROM holds WHERE key = ?", key).fetchone()
         if not (row := row or self._sql(f"SELECT {columns} FROM lost WHERE key = ?", key).fetchone()):
-            return
+            return False
         self._sql(f"DELETE FROM {'holds' if is_held else 'lost'} WHERE key = ?", key)
         accounts, nanousd, tokens, period, total = row
         held = (-nanousd, -tokens, -1) if is_held else (0, 0, 0)
@@ -102,6 +106,7 @@ class SqliteLedger(Ledger):
             self._accounts.add(account, nanousd, tokens, s.steps * (account != s.without_steps), *held)
         if nanousd:
             self._accounts.costs[period, total] += nanousd
+        return True
 
     async def amend(self, amendment: Amendment) -> bool:
         return await self._database.write(self._amend, amendment)
@@ -123,15 +128,28 @@ class SqliteLedger(Ledger):
         return await self._database.write(self._runs.save, save)
 
     async def upkeep(self) -> int:
-        charged = await self._database.write(self._reap)
+        await self._database.follow_path()
         # The walk must outpace the tables' growth, or it would never come round to their oldest rows again.
         least, self._recorded = 1 + 4 * self._recorded // _SWEEP_ROWS, 0
         for table in _SWEPT:
             for stretches in range(1, least + 20):
                 if not await self._database.write(self._sweep, table) and stretches >= least:
                     break
+        charged = await self._database.write(self._reap)  # the last write, so that no failure hides its charge
         await self._database.checkpoint()
         return charged
+
+    async def reconcile(self, holds: Sequence[str]) -> tuple[int, list[str]]:
+        def write() -> tuple[int, list[str]]:
+            ids = json.dumps(list(holds))
+            unknown = self._sql(
+                "SELECT value FROM json_each(?) "
+                "WHERE value NOT IN (SELECT key FROM holds) AND value NOT IN (SELECT key FROM lost)", (ids,),
+            ).fetchall()  # fmt: skip
+            charged = self._lose("owner = ? AND key NOT IN (SELECT value FROM json_each(?))", self._owner, ids)
+            return charged, [id for (id,) in unknown]
+
+        return await self._database.write(write)
 
     def _renew(self, now: float) -> None:
         if self._lease_until and now > self._lease_until - LEASE_SECONDS / 2:
@@ -145,13 +163,15 @@ class SqliteLedger(Ledger):
         if now < self._reap_from:
             return 0
         self._sql("DELETE FROM owners WHERE lease_until < ?", (now,))
+        return self._lose("owner NOT IN (SELECT key FROM owners)")
+
+    def _lose(self, which: str, *parameters: str) -> int:
         orphans = self._sql(
-            "SELECT key, accounts, lost_nanousd, lost_tokens, period, total FROM holds"
-            " WHERE owner NOT IN (SELECT key FROM owners)"
+            f"SELECT key, accounts, lost_nanousd, lost_tokens, period, total FROM holds WHERE {which}", parameters
         ).fetchall()
         for row in orphans:
             self._release(Settlement(row[0], row[2], row[3]))
-            self._sql("REPLACE INTO lost VALUES (?, ?, ?, ?, ?, ?, ?)", (*row, now + LOST_KEPT_SECONDS))
+            self._sql("REPLACE INTO lost VALUES (?, ?, ?, ?, ?, ?, ?)", (*row, self.now() + LOST_KEPT_SECONDS))
         return sum(row[2] for row in orphans)
 
     def _sweep(self, table: str) -> bool:

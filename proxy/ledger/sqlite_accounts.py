@@ -15,14 +15,14 @@ ADD_TOTAL = "INSERT INTO totals VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET va
 
 class Accounts:
     def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
+        self.db = db
         self._read: dict[str, tuple[Balance, float]] = {}  # with its expiry
         self._changed: set[str] = set()
         self.costs: defaultdict[tuple[str, str], int] = defaultdict(int)
 
     def balance(self, account: str, now: float) -> Balance:
         if account not in self._read:
-            row = self._db.execute(f"SELECT {COLUMNS}, expires_at FROM accounts WHERE key = ?", (account,)).fetchone()
+            row = self.db.execute(f"SELECT {COLUMNS}, expires_at FROM accounts WHERE key = ?", (account,)).fetchone()
             self._read[account] = (Balance(*row[:6]), row[6]) if row else (UNSPENT, 0)
         balance, expires_at = self._read[account]
         return balance if expires_at > now or balance.holds else UNSPENT
@@ -42,9 +42,9 @@ class Accounts:
     def flush(self) -> None:
         if self._changed:
             rows = [(account, *astuple(self._read[account][0]), self._read[account][1]) for account in self._changed]
-            self._db.executemany("REPLACE INTO accounts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            self.db.executemany("REPLACE INTO accounts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
         if self.costs:
-            self._db.executemany(ADD_TOTAL, [(*key, nanousd, NEVER) for key, nanousd in self.costs.items()])
+            self.db.executemany(ADD_TOTAL, [(*key, nanousd, NEVER) for key, nanousd in self.costs.items()])
         self.forget()
 
     def forget(self) -> None:

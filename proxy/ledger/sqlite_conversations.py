@@ -38,7 +38,7 @@ _FIND_TWIN = """
 
 class SqliteConversations:
     def __init__(self, database: Database, clock: Clock) -> None:
-        self._sql, self._accounts, self._clock = database.db.execute, database.accounts, clock
+        self._sql, self._accounts, self._clock = database.execute, database.accounts, clock
         self._last_mark_at = 0.0
 
     def find(self, lookup: Lookup) -> Found | Missed:

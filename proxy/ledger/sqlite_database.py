@@ -23,10 +23,13 @@ class Database:
     """Writes run on the event loop, a turn's in one transaction: they only copy pages to the system's cache."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
-        migrate(db)
         self.db, self.accounts = db, Accounts(db)
+        self.losses = 0
         self._queue: list[_Write] = []
         self._locked_since: float | None = None
+
+    def execute(self, sql: str, parameters: Any = ()) -> sqlite3.Cursor:
+        return self.db.execute(sql, parameters)
 
     def write(self, operation: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
         loop = asyncio.get_running_loop()
@@ -52,10 +55,10 @@ class Database:
 
     def _transact(self, batch: list[_Write]) -> Exception | None:
         try:
-            self.db.execute("BEGIN IMMEDIATE")
+            self._begin()
             results = [operation(*arguments) for operation, arguments, _ in batch]
             self.accounts.flush()
-            self.db.execute("COMMIT")
+            self._end()
         except Exception as error:
             self.accounts.forget()
             with suppress(sqlite3.Error):
@@ -65,6 +68,12 @@ class Database:
             if not future.done():
                 future.set_result(result)
         return None
+
+    def _begin(self) -> None:
+        self.db.execute("BEGIN IMMEDIATE")
+
+    def _end(self) -> None:
+        self.db.execute("COMMIT")
 
     def _will_retry(self, error: Exception) -> bool:
         if not (isinstance(error, sqlite3.Error) and _is_locked(error)):
@@ -80,6 +89,9 @@ class Database:
     async def read(self, sql: str, parameters: Any = ()) -> list[Any]:
         return self.db.execute(sql, parameters).fetchall()
 
+    async def follow_path(self) -> None:
+        pass
+
     async def checkpoint(self) -> None:
         pass
 
@@ -89,4 +101,5 @@ class Database:
 
 def in_memory() -> Database:
     """For `replay`."""
-    return Database(sqlite3.connect(":memory:", isolation_level=None))
+    migrate(db := sqlite3.connect(":memory:", isolation_level=None))
+    return Database(db)

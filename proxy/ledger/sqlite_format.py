@@ -46,6 +46,7 @@ MIGRATIONS = [
     CREATE TABLE lost (
         key TEXT PRIMARY KEY, accounts TEXT, nanousd INT, tokens INT, period TEXT, total TEXT, expires_at REAL
     ) WITHOUT ROWID;
+    CREATE TABLE writers (key TEXT PRIMARY KEY, commits INT, at REAL) WITHOUT ROWID;
     """,
 ]
 

@@ -1,6 +1,7 @@
 """Webhooks. Each event is sent once across replicas, off the calls' path."""
 
 import asyncio
+from collections import defaultdict
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,8 @@ from proxy.policy.settings import Settings
 if TYPE_CHECKING:
     import httpx
 
-MOST_PENDING = 1000
+MOST_PENDING = 1000  # for each webhook, as is the next, so that one that hangs holds up no other
+MOST_AT_ONCE = 8
 RETRY_DELAYS = (1, 4, 15, 60)
 _KEPT_SECONDS = 35 * 86400
 _QUIET_SECONDS = 300  # between two alerts about one breaker
@@ -32,7 +34,8 @@ class Alerts:
         self._ledger, self._clock, self._metrics, self._log = ledger, clock, metrics, log
         self._raised: BoundedMap[str, float] = BoundedMap(10_000)
         self._pending: set[asyncio.Task[None]] = set()
-        self._at_once = asyncio.Semaphore(8)
+        self._backlog: defaultdict[str, int] = defaultdict(int)
+        self._at_once: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(MOST_AT_ONCE))
         self._client: httpx.AsyncClient | None = None
 
     def called(self, settings: Settings, record: CallRecord, outcome: Outcome) -> None:
@@ -71,6 +74,12 @@ class Alerts:
         details = {"upstream": upstream, "model": model}
         self._raise(settings, "breaker_open", f"{upstream} {model}", text, details, _QUIET_SECONDS)
 
+    def ledger_lost(self, settings: Settings, loss: str, why: str) -> None:
+        text = f"The ledger has lost data: {why}. Caps no longer count the spend that is missing."
+        self._log.say("error", text)
+        self._metrics.ledger_losses.inc()
+        self._raise(settings, "ledger_lost", loss, text, {}, 60)
+
     def _raise(
         self, settings: Settings, event: AlertEvent, key: str, text: str, details: Json, seconds: float = _KEPT_SECONDS
     ) -> None:
@@ -78,8 +87,7 @@ class Alerts:
         key, now = f"alert/{event}/{key}", self._ledger.now()
         if not hooks or (self._raised.get(key) or 0) > now:
             return
-        if len(self._pending) >= MOST_PENDING:
-            self._metrics.alerts("dropped").inc()
+        if not (hooks := [hook for hook in hooks if self._takes_place(hook[0])]):
             return
         self._raised.put(key, now + seconds)
         alert = {"version": 1, "event": event, "at": now, "text": text} | details
@@ -87,15 +95,30 @@ class Alerts:
         self._pending.add(task)
         task.add_done_callback(self._pending.discard)
 
+    def _takes_place(self, url: str) -> bool:
+        if self._backlog[url] >= MOST_PENDING:
+            self._metrics.alerts("dropped").inc()
+            return False
+        self._backlog[url] += 1
+        return True
+
     async def _send(self, once: Counter, alert: Json, hooks: list[tuple[str, Any]]) -> None:
+        is_first = True
         with suppress(LedgerUnavailable):  # then twice is better than never
-            if await self._ledger.count(once) > 1:
-                return
-        await asyncio.gather(*(self._post(url, _slack(alert) if format == "slack" else alert) for url, format in hooks))
+            is_first = await self._ledger.count(once) <= 1
+
+        async def deliver(url: str, format: str) -> None:
+            try:
+                if is_first:
+                    await self._post(url, _slack(alert) if format == "slack" else alert)
+            finally:
+                self._backlog[url] -= 1
+
+        await asyncio.gather(*(deliver(*hook) for hook in hooks))
 
     async def _post(self, url: str, body: Json) -> None:
         for delay in (*RETRY_DELAYS, None):
-            async with self._at_once:
+            async with self._at_once[url]:
                 status = await self._try(url, body)
             if 200 <= status < 300:
                 self._metrics.alerts("sent").inc()
@@ -127,7 +150,7 @@ class Alerts:
 def _new_client() -> "httpx.AsyncClient":
     import httpx  # slow to import and to build, and unused without webhooks
 
-    return httpx.AsyncClient(timeout=10)
+    return httpx.AsyncClient(timeout=10, limits=httpx.Limits(max_connections=None, max_keepalive_connections=20))
 
 
 def _slack(alert: Json) -> Json:

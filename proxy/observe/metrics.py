@@ -58,6 +58,7 @@ class Metrics:
         self.active = gauge("active_conversations", "Running conversations seen in the last ten minutes.")
         self.in_flight = gauge("calls_in_flight", "Calls now open.")
         self.ledger_up = gauge("ledger_up", "1 while the ledger answers.")
+        self.ledger_losses = Counter("loopfuse_ledger_losses_total", "Times the ledger lost data.", registry=registry)
         self.policy_ok = gauge("policy_last_reload_successful", "0 while the policy file has a mistake.")
         self.breakers = gauge("open_breakers", "Models whose circuit breaker is open.", "upstream")
         self.budget_used = gauge(

@@ -312,7 +312,7 @@ class Agent(Rules):
     """In addition to the top-level budgets, and counting this agent's calls only."""
 
 
-AlertEvent = Literal["budget_warning", "stop", "breaker_open", "overrun", "cache_lost"]
+AlertEvent = Literal["budget_warning", "stop", "breaker_open", "overrun", "cache_lost", "ledger_lost"]
 
 
 class Webhook(Section):

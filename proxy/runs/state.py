@@ -109,6 +109,28 @@ class RoutingState(Stored, frozen=True):
     model: str = ""  # that wrote the last reply
 
 
+class Note(Stored, frozen=True):
+    """What a note to the model says, without its words."""
+
+    kind: str  # of loop, or "budget" or "steps"
+    share: float = 0  # of those that is used
+
+
+class SentNotes(Stored, frozen=True):
+    """Those of one request. Owned by guards/notes.py."""
+
+    items: int  # in that request
+    notes: tuple[Note, ...]
+    checksum: int  # of their words and the turn that they followed
+
+
+class ThinkingState(Stored, frozen=True):
+    """Owned by guards/thinking.py."""
+
+    edited: bool = False  # a model has been sent a history other than the client's
+    prefixes: bytes | None = None  # hashes of what it had seen each time that it thought; None where that is no matter
+
+
 class State(Stored, frozen=True):
     """A thread's."""
 
@@ -118,6 +140,8 @@ class State(Stored, frozen=True):
     routing: RoutingState = RoutingState()
     stop: Stop | None = None  # owned by guards/stops.py
     restarts: RestartState = RestartState()
+    notes: tuple[SentNotes, ...] = ()
+    thinking: ThinkingState = ThinkingState()
 
 
 class SharedLimits(Stored, frozen=True):

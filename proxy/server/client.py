@@ -18,7 +18,8 @@ from proxy.observe.record import NO_MODEL, CallRecord, Timing, record_of
 from proxy.policy.caller import Caller
 from proxy.policy.settings import Settings
 from proxy.server.auth import authenticate
-from proxy.server.responses import headers_for, whole_response
+from proxy.server.heartbeat import Heartbeat
+from proxy.server.responses import headers_for, stream_ending, whole_response
 
 BODY_PAUSE_SECONDS = 60
 
@@ -48,6 +49,12 @@ def _too_large() -> Refusal:
     return bad_request("The request body is larger than 64 MB.", "request_too_large", 413)
 
 
+def _new_stream(outcome: Outcome, model: str, status: int) -> web.StreamResponse:
+    stream = web.StreamResponse(status=status, headers=headers_for(outcome, outcome.headers, model))
+    stream.headers["X-Accel-Buffering"] = "no"
+    return stream
+
+
 class HttpClient(Client):
     def __init__(
         self, http: web.BaseRequest, api: Api, agent: str | None, deployment: str, settings: Settings,
@@ -57,6 +64,7 @@ class HttpClient(Client):
         self._agent, self._services, self._observer = agent, services, observer
         self.response: asyncio.Future[web.StreamResponse] = asyncio.get_running_loop().create_future()
         self._stream: web.StreamResponse | None = None
+        self._heartbeat: Heartbeat | None = None
         self._started, self._first_token_seconds = services.clock.monotonic(), 0.0
 
     def authenticate(self) -> Caller:
@@ -69,14 +77,27 @@ class HttpClient(Client):
             return self.api.request(parse_request(raw) | {"model": self.deployment})
         return self.api.parse(raw)
 
+    def keep_alive(self, outcome: Outcome, model: str, events: bytes) -> None:
+        if self._heartbeat is None:
+            self._stream, self.is_kept_alive = _new_stream(outcome, model, 200), True
+            self._heartbeat = Heartbeat(self.http, self._stream)
+        self._heartbeat.send(self.settings.scrubbed(events))
+
     async def start_stream(self, outcome: Outcome, model: str, status: int = 200) -> None:
         self._first_token_seconds = self._services.clock.monotonic() - self._started if model else 0
-        self._stream = web.StreamResponse(status=status, headers=headers_for(outcome, outcome.headers, model))
-        self._stream.headers["X-Accel-Buffering"] = "no"
+        if self._stream is None:
+            self._stream = _new_stream(outcome, model, status)
+        await self._take_over(self._stream, outcome)
+
+    async def _take_over(self, stream: web.StreamResponse, outcome: Outcome) -> None:
+        """From the heartbeat, if there is one."""
+        unsent = self._heartbeat.stop() if self._heartbeat else b""
         try:
-            await self._stream.prepare(self.http)
+            await stream.prepare(self.http)
         except ConnectionError:
-            self.watch.interrupt(ClientLeft())
+            return self.watch.interrupt(ClientLeft())
+        if unsent:
+            await self._write_last(stream.write, unsent, outcome)
 
     async def write(self, data: bytes) -> None:
         assert self._stream
@@ -100,9 +121,8 @@ class HttpClient(Client):
         if (response := self._stream) is None:
             response = whole_response(self.api, outcome, status)
         else:
-            error = outcome.error
-            ending = self.api.error_event(error.code, error.message) if error else b""
-            await self._write_last(response.write_eof, outcome.body + ending, outcome)
+            await self._take_over(response, outcome)
+            await self._write_last(response.write_eof, stream_ending(self.api, outcome), outcome)
         if not self.response.done():
             self.response.set_result(response)
         return response

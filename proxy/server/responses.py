@@ -43,6 +43,16 @@ def headers_for(outcome: Outcome, upstream: Mapping[str, str], model: str) -> CI
     return headers
 
 
+def stream_ending(api: Api, outcome: Outcome) -> bytes:
+    """What is left to send on a stream that is open."""
+    error = outcome.error
+    if error is None or outcome.reply:
+        return outcome.body
+    if isinstance(error, Failure):
+        return outcome.body + (error.events or api.error_event(error.code, error.message, error.original))
+    return outcome.body + api.error_event(error.code, error.message)
+
+
 def whole_response(api: Api, outcome: Outcome, status: int = 200) -> web.Response:
     error, body, model = outcome.error, outcome.body, outcome.served.deployment.name if outcome.served else ""
     if error is None or outcome.reply:
@@ -52,6 +62,8 @@ def whole_response(api: Api, outcome: Outcome, status: int = 200) -> web.Respons
         status, headers = error.status, headers_for(outcome, failure.headers if failure else {}, "")
         body = (failure and failure.body) or encode(api.error_body(status, error.code, error.message))
         headers["Content-Type"] = "application/json"
+        if failure and failure.events:  # agents act on such an error only in the form in which providers send it
+            status, body, headers["Content-Type"] = 200, failure.events, "text/event-stream"
         if outcome.enforced if failure else error.retry_after is None:  # we have retried, or it is no use
             headers["x-should-retry"] = "false"
         if error.retry_after is not None:

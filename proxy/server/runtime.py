@@ -41,6 +41,7 @@ class Runtime:
         self.calls: dict[asyncio.Task[None], Watch] = {}
         self.is_draining = False
         self._was_reachable = True
+        self._losses = self._dropped = 0  # those that were reported
         self._chores: list[asyncio.Task[None]] = []
         self._closing = asyncio.Event()
         self.use(settings)
@@ -82,13 +83,13 @@ class Runtime:
         self.observer.flush()
 
     async def upkeep(self) -> None:
-        holds, was_reachable = self.holds, self._was_reachable
+        holds = self.holds
         if charged := await holds.upkeep():
             self.observer.metrics.cost("default", "crashed").inc(charged / NANO)
-            self.log.say(
-                "warning", f"charged an estimated {dollars(charged)} for calls that were open when a proxy died"
-            )
-        self._was_reachable = holds.is_reachable
+            when = "a proxy died or the ledger lost data"
+            self.log.say("warning", f"charged an estimated {dollars(charged)} for calls that were open when {when}")
+        self._report_losses()
+        was_reachable, self._was_reachable = self._was_reachable, holds.is_reachable
         if holds.is_reachable != was_reachable:
             self.log.say(
                 *(("info", "the ledger is back") if holds.is_reachable else ("error", "the ledger is unavailable"))
@@ -98,6 +99,15 @@ class Runtime:
                 await self.observer.history.flush(self.ledger)
                 await self.end_halted_calls()
                 await self.observer.runs.count_quiet(self.ledger)
+
+    def _report_losses(self) -> None:
+        if (losses := self.ledger.losses) > self._losses:
+            why = "it was emptied, replaced or rolled back"
+            self.observer.alerts.ledger_lost(self.settings, f"store {losses}", why)
+        if (dropped := self.holds.debts.dropped) > self._dropped:
+            why = f"it was away for too long, and {dropped - self._dropped:,} unrecorded calls will not be charged"
+            self.observer.alerts.ledger_lost(self.settings, "dropped", why)
+        self._losses, self._dropped = losses, dropped
 
     async def end_halted_calls(self) -> None:
         """An operator may have stopped them at another replica."""
@@ -130,6 +140,9 @@ class Runtime:
         await self.upkeep()
         if self.holds.owed:
             self.log.say("error", "the ledger is away, so some calls will be charged as unanswered")
+        if unrecorded := self.holds.debts.unrecorded:
+            why = f"a proxy stopped while it was away, and {unrecorded:,} unrecorded calls will not be charged"
+            self.observer.alerts.ledger_lost(self.settings, "stopped", why)
         await self.observer.alerts.close()
         await self.prices.close()
         await self.session.close()

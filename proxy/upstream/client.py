@@ -143,7 +143,9 @@ def connection_failure(error: Exception, upstream: Upstream, billing: Billing) -
                 "its ca_file" if isinstance(error, aiohttp.ClientConnectorCertificateError) else "whether it is http://"
             )
         message = f"loopfuse could not connect to the upstream '{upstream.name}' ({name}). Check {fix}."
-        return Failure(Kind.CONNECT, 502, message)
+        failure = Failure(Kind.CONNECT, 502, message)
+        failure.timed_out = isinstance(error, aiohttp.ConnectionTimeoutError)
+        return failure
     message = f"The connection to the upstream '{upstream.name}' broke before its reply was complete ({name})."
     return Failure(Kind.BROKEN, 502, message, billing=billing)
 

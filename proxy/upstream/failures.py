@@ -9,7 +9,7 @@ from typing import Any
 
 from proxy.budget.charge import Billing
 from proxy.core.errors import CallError
-from proxy.core.json import Json, as_dict, as_dicts, as_json_text, parse_reply
+from proxy.core.json import Json, as_dict, as_dicts, as_json_text, encode, parse_reply
 
 MAX_ERROR_BYTES = 256_000
 
@@ -42,6 +42,14 @@ class Failure(CallError):
         self.kind, self.billing, self.headers = kind, billing, headers or {}
         self.body = body  # the provider's own, where a client can read it
         self.text = text  # the whole error in lower case, to look for causes in
+        self.original: Json | None = None  # the provider's error object
+        self.events = b""  # if it came in a stream: what the client has not seen of that, up to its end
+        self.may_clear = kind in TRANSIENT  # on another try at the same deployment
+        self.timed_out = kind == Kind.TIMEOUT  # by a timeout of the caller's
+
+    @property
+    def blames_upstream(self) -> bool:
+        return self.kind in TRANSIENT and self.status >= 500
 
 
 _QUOTA = re.compile(
@@ -57,7 +65,17 @@ _WRONG_FIELD = re.compile(
 )
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,12})?) ?(ms|h|m|s)")
 _TRY_AGAIN = re.compile(r"(?:try again|retry) (?:in|after) ((?:\d{1,9}(?:\.\d{1,12})? ?(?:ms|h|m|s)){1,4})")
-_STATUS_BY_TYPE = {"rate_limit": 429, "overloaded": 529, "invalid_(request|prompt)": 400, "authentication": 401}
+# For an error that has only a code or a type. The first match wins.
+_STATUS_BY_NAME = {
+    "rate_?limit|slow_down|too_many_requests|resource_exhausted|quota|credit_balance|(usage|spend)_limit": 429,
+    "billing": 402,
+    "overloaded": 529,
+    "authentication": 401,
+    "permission": 403,
+    "invalid|policy|content_filter": 400,
+    "server|internal|api_?error|time_?out|timed_out|unavailable|capacity|busy|stream|provider|connect|network": 502,
+}
+_NEVER_CLEARS = (501, 505)
 _LONGEST_WAIT = 30 * 86400
 
 
@@ -71,21 +89,34 @@ def from_response(status: int, raw: bytes, headers: Mapping[str, str], now: floa
     if not body:
         error = f"The upstream answered with HTTP status {status} and a body that is not a JSON error."
         error += " Check its base_url, which usually ends in /v1." * (status in (404, 405))
-    return _classify(status, as_dict(error) or {"message": error or ""}, headers, now, raw if body else None)
+    failure = _classify(status, as_dict(error) or {"message": error or ""}, headers, now, raw if body else None)
+    failure.original = (as_dict(error) or {"message": failure.message}) if body else None
+    return failure
 
 
-def from_error_in_reply(error: Json, now: float) -> Failure:
+def from_error_in_reply(error: Json, now: float, headers: Mapping[str, str] | None = None) -> Failure:
     """Under status 200, so generation had begun and may be billed."""
-    code, names = error.get("code"), f"{error.get('type')} {error.get('code')}"
-    named = next((status for pattern, status in _STATUS_BY_TYPE.items() if re.search(pattern, names)), 502)
-    return _classify(code if type(code) is int and 400 <= code < 600 else named, error, {}, now, began=True)
+    failure = _classify(_status_of(error), error, {}, now, encode({"error": error}), began=True)
+    failure.original, failure.headers = error, headers or {}
+    return failure
+
+
+def _status_of(error: Json) -> int:
+    """Providers keep adding reasons to refuse, so a name that we don't know is final. No name at all is a fault."""
+    given = (error.get(field) for field in ("code", "status", "status_code", "type"))
+    names = [str(name)[:100].lower() for name in given if type(name) in (str, int)]
+    if status := next((name for name in names if re.fullmatch("[45][0-9][0-9]", name)), None):
+        return int(status)
+    words = " ".join(name for name in names if re.search("[a-z]", name) and not re.match("error$|unknown", name))
+    unknown = 400 if words or _OVERFLOW.search(as_json_text(error.get("message"))[:8000].lower()) else 502
+    return next((status for pattern, status in _STATUS_BY_NAME.items() if re.search(pattern, words)), unknown)
 
 
 def _classify(
     status: int, error: Json, headers: Mapping[str, str], now: float, body: bytes | None = None, *, began: bool = False
 ) -> Failure:
     text = as_json_text(error)[:8000].lower()
-    wait = _asked_wait(headers, error, text, now) if status in (402, 408, 429) or status >= 500 else None
+    wait = _asked_wait(headers, error, text, now) if status in (402, 408, 409, 429) or status >= 500 else None
     if status == 402:
         kind = Kind.QUOTA if wait is None else Kind.RATE_LIMITED
     elif status in (413, 429) and "request too large" in text:
@@ -96,13 +127,15 @@ def _classify(
         wait = _reset_wait(headers, now) if wait is None and clears else wait
     elif _OVERFLOW.search(text):
         kind = Kind.OVERFLOW
-    elif status == 408 or status >= 500:
+    elif status in (408, 409) or status >= 500 or headers.get("x-should-retry") == "true":
         kind = Kind.SERVER_ERROR
     else:
         kind = Kind.QUOTA if status == 400 and re.search("usage limits|credit balance", text) else Kind.REFUSED
     billing: Billing = "estimate" if began and kind in TRANSIENT else "nothing"
     message = as_json_text(error.get("message"))[:2000]
-    return Failure(kind, status, message, billing=billing, body=body, headers=headers, wait=wait, text=text)
+    failure = Failure(kind, status, message, billing=billing, body=body, headers=headers, wait=wait, text=text)
+    failure.may_clear &= status not in _NEVER_CLEARS and headers.get("x-should-retry") != "false"
+    return failure
 
 
 def _seconds(text: str) -> float | None:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from random import Random
 
 from proxy.core.clock import Clock
+from proxy.core.errors import CallError
 from proxy.core.lru import BoundedMap
 from proxy.policy.models import Deployment, Upstream
-from proxy.upstream.breaker import Breaker
-from proxy.upstream.failures import TRANSIENT, Kind
+from proxy.policy.schema import Timeouts
+from proxy.upstream.breaker import Breaker, Trial
+from proxy.upstream.failures import TRANSIENT, Failure, Kind
 from proxy.upstream.pacing import BackoffGate, RateGate
 from proxy.upstream.quirks import Quirks
 from proxy.upstream.retry import RetryBudget
@@ -18,7 +20,7 @@ from proxy.upstream.retry import RetryBudget
 class ModelHealth:
     breaker: Breaker = field(default_factory=Breaker)
     quirks: Quirks = field(default_factory=Quirks)
-    is_silent: bool = False  # its latest attempt timed out
+    silent_for: Timeouts | None = None  # those that its latest attempt ran out of
 
 
 @dataclass
@@ -61,14 +63,16 @@ class Health:
         health.gate.rate = rate
         return health.gate
 
-    def attempted(self, deployment: Deployment, result: str, seconds: float, caller: object) -> None:
-        model = self.model(deployment)
-        breaker, model.is_silent = model.breaker, result == Kind.TIMEOUT
-        self.upstream(deployment.upstream).record(result in TRANSIENT, seconds)
-        if result == "ok":
-            breaker.succeeded()
-        elif result in TRANSIENT and breaker.failed(caller, self._clock.monotonic()):
-            self._on_breaker_open(deployment)
+    def attempted(self, deployment: Deployment, error: CallError | None, seconds: float, trial: Trial) -> None:
+        model, failure = self.model(deployment), error if isinstance(error, Failure) else None
+        model.silent_for = trial.timeouts if failure and failure.kind == Kind.TIMEOUT else None
+        self.upstream(deployment.upstream).record(failure is not None and failure.kind in TRANSIENT, seconds)
+        if error is None:
+            model.breaker.succeeded()
+        elif failure and failure.blames_upstream:
+            opens = model.breaker.failed(trial, self._clock.monotonic(), timed_out=failure.timed_out)
+            if opens:
+                self._on_breaker_open(deployment)
 
     def open_breakers(self, upstream: str) -> int:
         return sum(key[0] == upstream and not model.breaker.is_closed for key, model in self._models.items())

@@ -8,6 +8,7 @@ from proxy.core.clock import Clock
 from proxy.policy.schema import Rate
 
 MAX_QUEUE = 2000
+_Place = tuple[asyncio.Future[None], int]  # a waiting call, and its tokens
 
 
 class QueueFull(Exception):
@@ -19,13 +20,17 @@ class Gate(ABC):
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._lines: OrderedDict[str, deque[tuple[asyncio.Future[None], int]]] = OrderedDict()
+        self._lines: OrderedDict[str, deque[_Place]] = OrderedDict()
         self._pump: asyncio.Task[None] | None = None
         self.waiting = 0
 
     @abstractmethod
-    def _delay(self, now: float) -> float | None:
-        """Until the next call may pass. None: until one ends."""
+    def _delay(self, now: float, tokens: int) -> float | None:
+        """Until such a call may pass. None: until one ends."""
+
+    def _small(self, now: float) -> float:
+        """A call of fewer tokens than this may go ahead of the others."""
+        return 0
 
     @abstractmethod
     def _admit(self, now: float, tokens: int) -> None: ...
@@ -35,7 +40,7 @@ class Gate(ABC):
 
     def try_enter(self, tokens: int) -> bool:
         now = self._clock.monotonic()
-        if self.waiting or self._delay(now) != 0:
+        if (self.waiting and tokens >= self._small(now)) or self._delay(now, tokens) != 0:
             return False
         self._admit(now, tokens)
         return True
@@ -46,7 +51,7 @@ class Gate(ABC):
         place = asyncio.get_running_loop().create_future(), tokens
         self._lines.setdefault(conversation, deque()).append(place)
         self.waiting += 1
-        self._wake()
+        self._wake(anew=tokens < self._small(self._clock.monotonic()))
         try:
             await place[0]
         except asyncio.CancelledError:
@@ -69,13 +74,25 @@ class Gate(ABC):
         if self._lines and (self._pump is None or self._pump.done()):
             self._pump = asyncio.create_task(self._let_through())
 
+    def _next_up(self, now: float) -> tuple[str, _Place]:
+        if small := self._small(now):
+            for conversation, line in self._lines.items():
+                for place in line:
+                    if place[1] < small:
+                        return conversation, place
+        conversation, line = next(iter(self._lines.items()))
+        return conversation, line[0]
+
     async def _let_through(self) -> None:
-        while self._lines and (delay := self._delay(now := self._clock.monotonic())) is not None:
+        while self._lines:
+            conversation, (future, tokens) = self._next_up(now := self._clock.monotonic())
+            if (delay := self._delay(now, tokens)) is None:
+                return
             if delay:
                 await self._clock.sleep(delay)
                 continue
-            conversation, line = self._lines.popitem(last=False)
-            future, tokens = line.popleft()
+            line = self._lines.pop(conversation)
+            line.remove((future, tokens))
             self.waiting -= 1
             if line:
                 self._lines[conversation] = line
@@ -89,25 +106,40 @@ def _from(now: float, moment: float) -> float:
 
 
 class RateGate(Gate):
-    """Spaces calls evenly, which keeps within a limit however the provider draws its windows."""
+    """Spaces calls evenly, which keeps within a limit however the provider draws its windows.
+
+    A small call need not sit out the long gap after a large one. It borrows its time, which is paid back after the next
+    call that waited its turn, so that call is not put off.
+    """
+
+    MOST_BORROWED_SECONDS = 6
+    SMALL_SHARE = 0.25  # of the gap that is left
 
     def __init__(self, clock: Clock, rate: Rate) -> None:
         super().__init__(clock)
         self.rate = rate
         self._open = 0
-        self._next_request = self._next_tokens = 0.0
+        self._next_request = self._next_tokens = self._borrowed = 0.0
 
-    def _delay(self, now: float) -> float | None:
+    def _small(self, now: float) -> float:
+        seconds = min(self.SMALL_SHARE * (self._next_tokens - now), self.MOST_BORROWED_SECONDS - self._borrowed)
+        return max(0, seconds) * (self.rate.tokens_per_minute or 0) / 60
+
+    def _delay(self, now: float, tokens: int) -> float | None:
         if self.rate.max_concurrent and self._open >= self.rate.max_concurrent:
             return None
-        return _from(now, max(self._next_request, self._next_tokens))
+        return _from(now, max(self._next_request, 0 if tokens < self._small(now) else self._next_tokens))
 
     def _admit(self, now: float, tokens: int) -> None:
         self._open += 1
         if self.rate.requests_per_minute:
             self._next_request = max(now - 0.005, self._next_request) + 60 / self.rate.requests_per_minute
         if self.rate.tokens_per_minute:
-            self._next_tokens = max(now, self._next_tokens) + 60 * tokens / self.rate.tokens_per_minute
+            seconds = 60 * tokens / self.rate.tokens_per_minute
+            if tokens < self._small(now):
+                self._borrowed += seconds
+            else:
+                self._next_tokens, self._borrowed = max(now, self._next_tokens + self._borrowed) + seconds, 0
 
     def leave(self, unused_tokens: int) -> None:
         self._open -= 1
@@ -168,7 +200,7 @@ class BackoffGate(Gate):
         doublings = calm if self._unsure else max(0, calm - 15) / 5
         return float(self._rate * self.GROWTH_A_SECOND**calm * 2**doublings)
 
-    def _delay(self, now: float) -> float | None:
+    def _delay(self, now: float, tokens: int) -> float | None:
         if wait := _from(now, self.paused_until):
             return wait
         if self._window:

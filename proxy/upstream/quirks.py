@@ -7,10 +7,17 @@ from msgspec.structs import replace
 from proxy.budget.charge import price_of
 from proxy.budget.plan import Quote
 from proxy.core.chat import Usage
+from proxy.core.json import Json
 from proxy.upstream.failures import Failure, Kind, blames_limit_field, blames_output_limit, numbers_in
+from proxy.upstream.refits import blamed_setting
 
+_MOST_REFUSED_SETTINGS = 64
 _SMALLEST_LIMIT = 256
 _OTHER_FIELD = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
+
+
+def blames_signature(failure: Failure) -> bool:
+    return failure.status == 400 and "signature" in failure.text and "thinking" in failure.text
 
 
 @dataclass
@@ -21,6 +28,7 @@ class Quirks:
     cannot_count: bool = False
     ignores_newer_limit: bool = False  # it heeds max_tokens, and not max_completion_tokens
     tier: str = ""  # a dearer service tier that the account applies unasked
+    refused_settings: tuple[int, ...] = ()  # as upstream/refits.py hashes them
 
     def learn_tier(self, usage: Usage, quote: Quote, at: float) -> None:
         if usage.tier not in ("", "default", "standard", quote.prompt.request.tier):
@@ -39,6 +47,13 @@ class Quirks:
             return False
         self.refuses_stream_options = True
         return True
+
+    def learn_setting(self, failure: Failure, fields: Json) -> bool:
+        if failure.kind != Kind.REFUSED or failure.status not in (400, 422) or blames_signature(failure):
+            return False
+        if (setting := blamed_setting(fields, failure.text, self.refused_settings)) is not None:
+            self.refused_settings = (*self.refused_settings, setting)[-_MOST_REFUSED_SETTINGS:]
+        return setting is not None
 
     def lower_limit(self, failure: Failure, limit: int, input_tokens: int) -> int | None:
         """A limit to try instead of one that we added. It is remembered unless it depends on this prompt or key."""

@@ -1,10 +1,12 @@
 """How long to wait before trying again, and whether an upstream can bear it."""
 
+from collections import deque
 from random import Random
 
 from proxy.policy.schema import Retries
 
 RESERVE = 50
+OVERDRAFT = 10  # for other callers than the one who used the reserve up
 
 
 def backoff(tries: int, asked: float | None, retries: Retries, random: Random) -> float:
@@ -18,12 +20,17 @@ class RetryBudget:
 
     def __init__(self) -> None:
         self._retries = float(RESERVE)
+        self._spenders: deque[str] = deque(maxlen=RESERVE)
 
     def earn(self, share: float | None) -> None:
         self._retries = min(RESERVE, self._retries + (share or 0))
 
-    def spend(self, share: float | None) -> bool:
-        if share is not None and self._retries < 1:
+    def spend(self, share: float | None, caller: str) -> bool:
+        if share is None:
+            return True
+        is_to_blame = 2 * self._spenders.count(caller) > len(self._spenders)
+        if self._retries < 1 - (0 if is_to_blame else OVERDRAFT):
             return False
-        self._retries -= share is not None
+        self._retries -= 1
+        self._spenders.append(caller)
         return True

@@ -114,7 +114,7 @@ async def test_a_cut_stream_raises_and_is_not_free(start, provider, api, fault):
     async with running.client:
         with pytest.raises(ERRORS) as broken:
             await running.run()
-    assert code_of(broken.value).startswith("upstream_")
+    assert "it broke" in str(broken.value) if fault == "error" else code_of(broken.value).startswith("upstream_")
     assert len(provider.seen) == 1
     assert 0 < provider.bill <= await proxy.spent() < 0.02e9
     assert await proxy.metric("held_usd") == 0

@@ -105,12 +105,11 @@ async def test_html_becomes_a_proper_error(start, provider, status, stream):
     assert (answer.status, answer.json["error"]["code"][:9], len(provider.seen)) == (502, "upstream_", 3)
 
 
-@pytest.mark.parametrize("first", [b"", sse({"choices": [{"delta": {"content": "Hi"}}]})])
 @pytest.mark.parametrize("filler", [b": keep-alive\n\n", sse({"choices": [{"delta": {}}]})])
-async def test_filler_defeats_no_deadline(start, provider, first, filler):
-    provider.brain = streaming(first, *[filler] * 10_000, pause=0.02)
-    proxy = await start("{timeouts: {attempt: 0.2s, idle: 0.2s}, retries: {attempts: 1}}")
-    assert b"upstream_timeout" in (await proxy.chat(stream=True)).raw
+async def test_keep_alives_do_not_put_off_the_start_of_a_reply(start, provider, filler):
+    provider.brain = streaming(*[filler] * 10_000, pause=0.02)
+    proxy = await start("{timeouts: {attempt: 0.2s}, retries: {attempts: 1}}")
+    assert (await proxy.chat(stream=True)).status == 504
 
 
 async def test_a_slow_reader_slows_the_upstream(start, provider):

@@ -19,7 +19,7 @@ from proxy.core.lru import BoundedMap
 from proxy.engine import remember
 from proxy.engine.outcome import Outcome
 from proxy.guards import context, judge, last_answer, tools
-from proxy.guards.notes import with_notes
+from proxy.guards.notes import with_note
 from proxy.guards.verdict import Room, Run
 from proxy.policy.caller import Caller
 from proxy.policy.document import PolicyError
@@ -82,7 +82,8 @@ def check_request_parser(raw):
                 is_new,
             )
             verdict = judge(run)
-            assert b"NOTE" in with_notes(api.with_temperature(verdict.request, 1), ["NOTE"]).body.raw
+            noted = with_note(api.with_temperature(verdict.request, 1), "NOTE")
+            assert noted is None or b"NOTE" in noted.body.raw
             reply = Reply(request.turns[-1].text, request.turns[-1].calls) if request.turns else Reply()
             tools.review(run, verdict, reply)
             saved = remember.call(run, verdict, Outcome(reply=reply), 2, BoundedMap(1), False).thread.state

@@ -1,0 +1,32 @@
+"""When a client that has had no content yet is shown that its stream is alive."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+
+# Until then the headers wait, so that they can tell of a retry or a fallback, and a failure can have its own status.
+QUIET_SECONDS = 5.0
+
+
+class KeepAlives:
+    """Of one attempt, from when it is sent until it is relayed or given up."""
+
+    def __init__(self, relay: Callable[[Mapping[str, str], bytes], None], *, at_once: bool) -> None:
+        self._relay: Callable[[Mapping[str, str], bytes], None] | None = relay
+        self._loop = asyncio.get_running_loop()
+        self._due = self._loop.time() + (0 if at_once else QUIET_SECONDS)
+        self._timer: asyncio.TimerHandle | None = None
+
+    def heard(self, headers: Mapping[str, str], take: Callable[[], bytes]) -> None:
+        """The upstream sent something that the client does not get yet. `take` gives what may go ahead of it."""
+        if self._relay and not self._timer:
+            self._timer = self._loop.call_at(self._due, self._pass_on, headers, take)
+
+    def _pass_on(self, headers: Mapping[str, str], take: Callable[[], bytes]) -> None:
+        assert self._relay
+        self._timer = None
+        self._relay(headers, take())
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._relay = self._timer = None

@@ -1,0 +1,75 @@
+"""Writes that wait for the ledger to return. Each may be tried again without counting twice."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from proxy.budget.room import HoldRequest, uncapped
+from proxy.ledger.contract import Ledger, LedgerUnavailable, Save, Settlement
+
+MOST_OWED = 200_000  # unrecorded calls; as many saves
+_BATCH = 200
+
+
+@dataclass(slots=True)
+class Debt:
+    request: HoldRequest
+    settlement: Settlement
+    losses: int | None  # the ledger's, when it was asked for the hold. None: it has no hold for this
+
+
+class Debts:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.by_hold: dict[str, Debt] = {}
+        self._saves: dict[int, Save] = {}
+        self.dropped = 0  # calls that will never be charged
+
+    def __len__(self) -> int:
+        return len(self.by_hold) + len(self._saves)
+
+    @property
+    def unrecorded(self) -> int:
+        return sum(debt.losses is None for debt in self.by_hold.values())
+
+    def add(self, debt: Debt) -> None:
+        if debt.losses is None and len(self.by_hold) >= MOST_OWED:
+            self.dropped += 1
+        else:  # one with a hold is never dropped, or the money would stay held
+            self.by_hold[debt.request.id] = debt
+
+    def add_save(self, save: Save) -> None:
+        if len(self._saves) < MOST_OWED:
+            self._saves[id(save)] = save
+
+    async def pay(self) -> None:
+        """Pays what is owed now, many to a trip. A write that fails stays owed, and holds up no other."""
+        writes: list[Callable[[], Awaitable[None]]] = [partial(self._settle, id) for id in self.by_hold]
+        writes += [partial(self._save, key) for key in self._saves]
+        for start in range(0, len(writes), _BATCH):
+            batch = [write() for write in writes[start : start + _BATCH]]
+            errors = [error for error in await asyncio.gather(*batch, return_exceptions=True) if error]
+            if bug := next((error for error in errors if not isinstance(error, LedgerUnavailable)), None):
+                raise bug
+            if len(errors) == _BATCH:
+                return
+
+    async def _settle(self, id: str) -> None:
+        """The hold and its settlement take a trip each: together they could not be repeated safely."""
+        ledger, debt = self._ledger, self.by_hold[id]
+        while True:
+            if debt.losses is None:
+                losses = ledger.losses
+                await ledger.hold(replace(uncapped(debt.request), input_nanousd=0, input_tokens=0, least=0, most=0))
+                debt.losses = losses
+            if await ledger.settle(debt.settlement) or debt.losses == ledger.losses:
+                break
+            debt.losses = None  # the hold went with the ledger's loss
+        del self.by_hold[id]
+
+    async def _save(self, key: int) -> None:
+        await self._ledger.save(self._saves[key])
+        del self._saves[key]

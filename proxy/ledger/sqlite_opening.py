@@ -1,0 +1,127 @@
+"""Opening a ledger's SQLite file safely, while other processes may be doing the same."""
+
+import fcntl
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+from proxy.ledger.contract import LedgerUnusable
+from proxy.ledger.sqlite_format import APPLICATION_ID, MIGRATIONS, migrate
+
+
+def _connect(path: Path, timeout: float) -> sqlite3.Connection:
+    db = sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
+    db.execute("PRAGMA wal_autocheckpoint = 0")  # see `OpenFile.checkpoint`
+    return db
+
+
+def _inspect(path: Path) -> None:
+    """Read-only, so that a file we refuse is left as it was."""
+    with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True, timeout=5)) as db:
+        (application,) = db.execute("PRAGMA application_id").fetchone()
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if application != APPLICATION_ID and db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            raise LedgerUnusable(
+                f"{path} is another program's database, not a loopfuse ledger; choose another --ledger"
+            )
+        if version > len(MIGRATIONS):
+            raise LedgerUnusable(
+                f"{path} has ledger format {version}, from a newer loopfuse; this one reads up to {len(MIGRATIONS)}. "
+                "Upgrade loopfuse, or choose another --ledger"
+            )
+        if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(" ".join(verdict.split()))
+
+
+def _end_leases_if_alone(path: Path) -> None:
+    """An exclusive lock is had only when no other process has the file open. Then every lease's owner is dead."""
+    with closing(_connect(path, 0)) as db, suppress(sqlite3.OperationalError):
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        db.execute("DELETE FROM owners")
+
+
+@contextmanager
+def _in_turn(folder: Path) -> Iterator[None]:
+    """The folder is locked, since the file may be missing and a lock file could be deleted with it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        with suppress(OSError):  # not every file system can
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+class OpenFile:
+    """The connections to one file, which stay with it even if its path comes to name another."""
+
+    def __init__(self, path: Path, replaces: "OpenFile | None" = None) -> None:
+        try:
+            self._path = path.resolve()  # SQLite keeps its log beside a link's target
+            with _in_turn(self._path.parent), ExitStack() as opened:
+                if replaces:
+                    replaces._remove_log()
+                self._open(path, opened)
+                self.close = opened.pop_all().close
+        except (sqlite3.OperationalError, OSError) as error:
+            raise LedgerUnusable(f"can't open the ledger {path}: {error}") from None
+        except sqlite3.DatabaseError as error:
+            raise LedgerUnusable(
+                f"{path} is corrupt or not a ledger ({error}). It was left untouched: restore a backup, "
+                "or move it away to start with no spend on record"
+            ) from None
+
+    def _open(self, path: Path, opened: ExitStack) -> None:
+        if path.exists():
+            _inspect(path)
+            _end_leases_if_alone(path)
+        else:
+            path.touch(0o600)
+        self.writer, self.reader, self._gate, self._checkpointer = (
+            opened.enter_context(closing(_connect(path, timeout))) for timeout in (5, 1, 0.25, 0.05)
+        )
+        self.writer.execute("PRAGMA journal_mode = WAL")
+        migrate(self.writer)
+        for setting in ("synchronous = NORMAL", "busy_timeout = 0", "cache_size = -8000"):
+            self.writer.execute(f"PRAGMA {setting}")
+        self.writer.execute("PRAGMA journal_size_limit = 67108864")
+        # Some connections open the log at their first read, and by then its name might be another file's.
+        for connection in (self.reader, self._gate, self._checkpointer):
+            connection.execute("SELECT 1 FROM paused").fetchall()
+        self._identity = _identity(path)
+        self._log = {name: _identity(name) for name in (Path(f"{self._path}-wal"), Path(f"{self._path}-shm"))}
+        self._wal = opened.enter_context(Path(f"{self._path}-wal").open("rb"))
+
+    def is_at(self, path: Path) -> bool:
+        with suppress(OSError):  # a folder that can't be read just now proves nothing
+            return _identity(path) == self._identity
+        return True
+
+    def _remove_log(self) -> None:
+        """SQLite would apply it to the file that has taken this one's place."""
+        for name, identity in self._log.items():
+            if _identity(self._path) != self._identity and _identity(name) == identity:
+                name.unlink(missing_ok=True)
+
+    def checkpoint(self) -> None:
+        """Holds the write lock meanwhile, which binds other processes too.
+
+        SQLite before 3.51.3 can corrupt a file if one connection commits while another checkpoints. Its own blocking
+        modes will not do, as they go ahead without the lock when they can't get it.
+        """
+        with suppress(sqlite3.Error, OSError):  # a full disk or a lock: the writers report it
+            os.fsync(self._wal.fileno())  # the slow part, done before writers have to wait
+            self._gate.execute("BEGIN IMMEDIATE")
+            try:
+                self._checkpointer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            finally:
+                self._gate.rollback()
