@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 SIZE = 9_900_000
+NONCE = {"note": "#n#"}  # the mock answers only a request that ends with one
 TASK = {"role": "user", "content": "Do the task."}
 
 
@@ -21,7 +22,7 @@ class Body(NamedTuple):
 
 def body(path: str = "chat/completions", **fields: Any) -> Body:
     limit = {"max_tokens": 100} if path != "responses" else {}
-    request = {"model": "big"} | limit | fields
+    request = {"model": "big"} | limit | fields | ({} if "tools" in fields else NONCE)
     return Body(json.dumps(request, separators=(",", ":"), ensure_ascii=False).encode(), path)
 
 
@@ -42,7 +43,7 @@ def result(text: str) -> Body:
 
 
 def field(value: bytes, count: int) -> Body:
-    return Body(body(messages=[TASK]).raw[:-1] + b',"metadata":[' + b",".join([value] * count) + b"]}")
+    return Body(body(messages=[TASK]).raw.replace(b"{", b'{"metadata":[%s],' % b",".join([value] * count), 1))
 
 
 def schema(parameters: dict[str, Any]) -> Body:
@@ -51,8 +52,12 @@ def schema(parameters: dict[str, Any]) -> Body:
     return body(tools=[tool], messages=[{"role": "user", "content": f"#{'a' * 40}-#"}])
 
 
-def many_calls(count: int) -> Body:
-    calls, results = zip(*(step("", number=number) for number in range(count)), strict=True)
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def many_calls(count: int, result: str = "") -> Body:
+    calls, results = zip(*(step(result, number=number) for number in range(count)), strict=True)
     reply = {"role": "assistant", "tool_calls": [each["tool_calls"][0] for each in calls]}
     return body(messages=[TASK, reply, *results])
 
@@ -76,6 +81,10 @@ BODIES: dict[str, Callable[[], Body]] = {
     "a question with one emoji": lambda: body(
         messages=[TASK, {"role": "assistant", "content": "Yes?"}, {"role": "user", "content": filled("text ") + "🙂"}]
     ),
+    "a system prompt in parts, with one emoji": lambda: body(
+        messages=[{"role": "system", "content": [text_part(filled("text ")), text_part("🙂")]}, TASK]
+    ),
+    "300 results of times and ids": lambda: many_calls(300, "id 17,2026-12-25 10:04:07,3.50s,a1b2c3d4\n" * 750),
     "a reply of line breaks": lambda: body(messages=[TASK, {"role": "assistant", "content": filled("\n") + "."}, TASK]),
     "a reply of tags": lambda: body(messages=[TASK, {"role": "assistant", "content": filled("</Observation")}, TASK]),
     "arguments of short strings": lambda: body(messages=[TASK, *step("ok", "[" + filled('"ab",') + "0]")]),

@@ -23,6 +23,7 @@ split_array = msgspec.json.Decoder(list[Raw]).decode
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _HALF_A_PAIR = re.compile(rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)")
 _MOST_HALVES = 10_000
+_MOST_INNER_CHARS = 300_000
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b"{[,"))
 _NOT_SKELETON = _NOT_PUNCTUATION.replace(b'"', b"")
 
@@ -38,7 +39,7 @@ def decode(raw: bytes, decoder: Callable[[bytes], Any] = _decode) -> Any:
         return decoder(_HALF_A_PAIR.sub(rb"\\ufffd", hidden, _MOST_HALVES).replace(b"\0", b"\\"))
 
 
-def has_too_many_values(raw: bytes) -> bool:
+def _has_too_many_values(raw: bytes) -> bool:
     """Counts without decoding. Most bodies pass even with the punctuation inside their strings counted."""
 
     def is_over(text: bytes) -> bool:
@@ -54,7 +55,7 @@ def has_too_many_values(raw: bytes) -> bool:
 
 def split_request(raw: bytes) -> dict[str, Raw]:
     """Checks the syntax, and gives each field's bytes, so that only those that are read need be decoded."""
-    if has_too_many_values(raw):
+    if _has_too_many_values(raw):
         message = f"The request body has more than {MAX_CONTAINERS:,} objects and arrays, or {MAX_VALUES:,} values."
         raise bad_request(message, "request_too_large", 413)
     try:
@@ -114,8 +115,13 @@ def as_json_text(value: Any) -> str:
 
 
 def parse_reply(raw: bytes) -> Any:
-    """None where it isn't JSON, or would be too large once decoded."""
+    """None where it isn't JSON."""
     try:
-        return None if has_too_many_values(raw) else decode(raw)
+        return decode(raw)
     except _UNREADABLE:
         return None
+
+
+def parse_inner(text: str) -> Any:
+    """JSON inside a caller's string. None where it isn't JSON, or is too long to be worth its memory."""
+    return parse_reply(text.encode()) if len(text) <= _MOST_INNER_CHARS else None

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, ItemsView
+from threading import Lock
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
@@ -12,20 +13,22 @@ class BoundedMap(Generic[K, V]):
     """Keeps the `size` most recently used entries."""
 
     def __init__(self, size: int) -> None:
-        self._size = size
+        self._size, self._lock = size, Lock()  # large requests are judged in threads
         self._entries: OrderedDict[K, V] = OrderedDict()
 
     def get(self, key: K) -> V | None:
-        value = self._entries.get(key)
-        if value is not None:
-            self._entries.move_to_end(key)
+        with self._lock:
+            value = self._entries.get(key)
+            if value is not None:
+                self._entries.move_to_end(key)
         return value
 
     def put(self, key: K, value: V) -> V:
-        self._entries[key] = value
-        self._entries.move_to_end(key)
-        if len(self._entries) > self._size:
-            self._entries.popitem(last=False)
+        with self._lock:
+            self._entries[key] = value
+            self._entries.move_to_end(key)
+            if len(self._entries) > self._size:
+                self._entries.popitem(last=False)
         return value
 
     def obtain(self, key: K, make: Callable[[], V]) -> V:

@@ -9,6 +9,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from proxy.core.errors import CallError
+from proxy.core.offload import work_on
 from proxy.engine import enforce, remember, shadow
 from proxy.engine.identify import identify
 from proxy.engine.outcome import Outcome
@@ -40,15 +41,14 @@ async def handle(services: Services, client: Client) -> None:
         request = await client.read()
         mode = mode_of(caller.rules)
         run = await identify(services, caller, request, fails_open=mode.fails_open(caller.settings.policy))
-        verdict = judge(run)
+        verdict = await work_on(request.body.raw, judge, run)
     except CallError as error:
         return await client.finish(Outcome(caller, request, error=error))
 
     outcome = await mode.answer(services, run, verdict, client)
-    now = services.holds.ledger.now()
-    outcome = await _save(
-        services, outcome, remember.call(run, verdict, outcome, now, services.returning_tools, client.watch.has_left)
-    )
+    now, returning, has_left = services.holds.ledger.now(), services.returning_tools, client.watch.has_left
+    save = await work_on(request.body.raw, remember.call, run, verdict, outcome, now, returning, has_left)
+    outcome = await _save(services, outcome, save)
 
     if outcome.late:  # a stream's usage is slow to come, and the client need not wait for it
         await client.flush(outcome)

@@ -11,6 +11,7 @@ from proxy.apis.request import Request
 from proxy.budget.accounts import SUB_AGENTS, budget_caps, conversation_caps, day_suffix
 from proxy.core.clock import NEVER
 from proxy.core.errors import Refusal
+from proxy.core.offload import work_on
 from proxy.engine.other_threads import with_other_threads
 from proxy.engine.services import Services
 from proxy.engine.threads import ThreadFinder, main_thread_claim
@@ -34,7 +35,7 @@ async def identify(services: Services, caller: Caller, request: Request, *, fail
     now, ours = services.holds.ledger.now(), _spends_our_key(caller, request)
     scope, payer = caller.scope(caller.settings.holds_every_key), caller.identity(ours)
     names = read_names(caller.headers, request, caller.key)
-    name, recogniser = names.session, Recogniser(request, scope, names)
+    name, recogniser = names.session, await work_on(request.body.raw, Recogniser, request, scope, names)
     has_history = isinstance(request.api, ConversationApi)
     lifetime = limits.idle_expiry if has_history or name else SINGLE_CALL_SECONDS
     new = Conversation(

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from proxy.apis.api import ConversationApi
 from proxy.apis.request import Request
+from proxy.core.offload import work_on
 from proxy.ledger.contract import Counter, Found, LedgerUnavailable, Lookup, Missed
 from proxy.ledger.holds import Holds
 from proxy.runs.conversation import ACTIVE_SECONDS, MAIN, Probe, Thread, ThreadKind
@@ -47,12 +48,13 @@ class ThreadFinder:
 
     async def find(self, lookup: Lookup, *, infers: bool) -> ThreadPlace:
         """`infers`: a new history may join the conversation whose open call set it off."""
-        lookup, joined = self._first_lookup(lookup, infers), None
+        body, joined = self._request.body.raw, None
+        lookup = await work_on(body, self._first_lookup, lookup, infers)
         try:
             found = await self._holds.find(lookup, fails_open=self._fails_open)
             if isinstance(found, Missed):
                 joined = await self._joined(found, lookup.new.id)
-                probes = self._recogniser.later_probes() if lookup.is_tentative else []
+                probes = await work_on(body, self._recogniser.later_probes) if lookup.is_tentative else []
                 lookup = replace(lookup, probes=probes, is_tentative=False, reads_open_calls=False)
                 if joined:
                     calls, new = joined[1], lookup.new
@@ -90,7 +92,7 @@ class ThreadFinder:
         ]
         turns = recogniser.opening_turns if recogniser.is_opening else self._request.history.recent(0)[-1:]
         task = [turn for turn in turns if turn.role == "user"]
-        if parent := find_parent(task, recogniser.instructions, candidates):
+        if parent := await work_on(self._request.body.raw, find_parent, task, recogniser.instructions, candidates):
             return "side" if is_markup(task[-1]) and not self._request.tools else "sub-agent", parent
         if parent := find_handoff(self._request, recogniser.task, recogniser.instructions, candidates, self._now):
             admits = sum([not await ledger.knows([recogniser.returns_mark(tool)]) for tool in parent.tools])

@@ -28,10 +28,8 @@ def _first_fault(request: Request, reply: Reply) -> tuple[str, str] | None:
     for call in reply.calls:
         if call.name not in request.tools:
             if not request.builtin_tools:
-                return (
-                    "unknown_tool",
-                    f"There is no tool named {call.name[:64]}. The tools are: {', '.join([*request.tools][:_NAMED_TOOLS])}.",
-                )
+                offered = ", ".join([*request.tools][:_NAMED_TOOLS])
+                return "unknown_tool", f"There is no tool named {call.name[:64]}. The tools are: {offered}."
         elif not call.freeform and (fault := _argument_fault(call, request.tools[call.name])):
             return "invalid_arguments", f"Your arguments for {call.name} {fault}."
     return None

@@ -8,7 +8,7 @@ from zlib import crc32
 import msgspec
 
 from proxy.core.chat import ToolCall
-from proxy.core.json import parse_reply
+from proxy.core.json import parse_inner
 from proxy.runs.state import ActionPrint, Purpose
 from proxy.runs.steps import Action
 
@@ -28,10 +28,8 @@ _WAIT_NAME = re.compile(r"wait|poll|watch|sleep", re.IGNORECASE)
 
 def canonical(text: str) -> bytes:
     """Without regard to the order of JSON keys, or to spacing."""
-    raw = text.encode()
-    if raw[:1] in (b"{", b"[") and (value := parse_reply(raw)) is not None:
-        raw = _sorted_json(value)
-    return raw
+    value = parse_inner(text) if text.startswith(("{", "[")) else None
+    return text.encode() if value is None else _sorted_json(value)
 
 
 def squeezed_hash(raw: bytes) -> int:

@@ -7,7 +7,7 @@ from hashlib import sha256
 from msgspec import Struct
 
 from proxy.apis.request import Request
-from proxy.core.json import as_dict, as_text, parse_reply
+from proxy.core.json import as_dict, as_text, parse_inner
 from proxy.runs.conversation import MAIN
 
 SESSION_HEADERS = (
@@ -38,7 +38,7 @@ def read_names(headers: Mapping[str, str], request: Request, key: str) -> Names:
     user_id = as_text(as_dict(fields.get("metadata")).get("user_id"))
     session = next(filter(None, map(headers.get, SESSION_HEADERS)), "") or request.session
     if not session and user_id.startswith("{"):
-        session = as_text(as_dict(parse_reply(user_id.encode())).get("session_id"))
+        session = as_text(as_dict(parse_inner(user_id)).get("session_id"))
     tags = ",".join(sorted(filter(None, headers.get("x-loopfuse-tags", "").replace(" ", "").split(","))))
     user = "\0".join([tags, as_text(fields.get("user")), as_text(fields.get("safety_identifier")), user_id]).rstrip(
         "\0"

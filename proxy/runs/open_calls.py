@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from proxy.apis.request import Request
 from proxy.core.chat import ToolCall, Turn
-from proxy.core.json import parse_reply
+from proxy.core.json import parse_inner
 from proxy.runs.fingerprints import HANDOFF_NAME, words
 
 HANDOFF_SECONDS = 30
@@ -63,7 +63,7 @@ def _unescaped(text: str) -> str:
 
 
 def _strings(call: ToolCall) -> list[str]:
-    if (value := parse_reply(call.arguments.encode())) is None:  # code or text, as in a text agent's action
+    if (value := parse_inner(call.arguments)) is None:  # code or text, as in a text agent's action
         quoted = (match[match.lastindex or 0] for match in islice(_QUOTED.finditer(call.arguments[:_READ_CHARS]), 8))
         return [call.arguments, *(text for text in quoted)]
     found, waiting = list[str](), [value]

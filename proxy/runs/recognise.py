@@ -6,6 +6,7 @@ brings probes, the most telling first.
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from hashlib import sha256
 from zlib import crc32
 
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from proxy.apis.request import Request
 from proxy.core.chat import Reply, ToolCall, Turn
+from proxy.runs.abridge import END_CHARS
 from proxy.runs.conversation import ACTIVE_SECONDS, Probe
 from proxy.runs.fingerprints import canonical
 from proxy.runs.names import Names
@@ -37,7 +39,7 @@ RETURNS, SAID = "ku"  # these find nothing: a tool returns results to its own th
 
 
 def digest(*parts: str) -> str:
-    return sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:24]
+    return sha256(b"\0".join([part.encode(errors="replace") for part in parts])).hexdigest()[:24]
 
 
 def id_mark(scope: str, id: str) -> str:
@@ -91,7 +93,7 @@ class Recogniser:
         self.is_opening = not self._replies and not request.references
         self.opening = digest(scope, *[turn.text for turn in opening])
         self._task = next((turn.text for turn in (*opening, *self._turns) if turn.role != "system"), "")
-        self.system = "\n".join([turn.text for turn in opening if turn.role == "system"]).encode()
+        self.system = b"\n".join([turn.text.encode() for turn in opening if turn.role == "system"])
         self.instructions = crc32(" ".join(request.tools).encode(), crc32(self.system))
         step = next(steps_backwards(self._turns), None) if self._turns and self._turns[-1].role != "tool" else None
         self._spoken = step.spoken if step and not step.results and not request.references else None
@@ -101,9 +103,9 @@ class Recogniser:
         self._turns = turns = self._history.recent(replies)
         self._replies = [at for at in range(-1, -len(turns) - 1, -1) if turns[at].role == "assistant"][:replies]
 
-    @property
+    @cached_property
     def task(self) -> int:
-        return crc32("\0".join([turn.text for turn in self.opening_turns if turn.role != "system"]).encode())
+        return crc32(b"\0".join([turn.text.encode() for turn in self.opening_turns if turn.role != "system"]))
 
     @property
     def asks_for_title(self) -> bool:
@@ -187,8 +189,8 @@ class Recogniser:
         # Programs do repeat each other, and of such twins either may stand for the other.
         if sum(telling_edits(turn) > 1 for turn in asked.values()) > 2:
             found += map(Probe, whole)
-        if any(
-            user_print(turn) == user_print(spoken) for turn in turns if turn.role == "user" and turn.item != spoken.item
+        if user_print(spoken) in (
+            user_print(turn) for turn in turns if turn.role == "user" and turn.item != spoken.item
         ):
             latest = tails[self._replies[0]][:1] if len(spoken.text) > _HARNESS_CHARS else []
             found += [Probe(mark, 1, typing_seconds(spoken)) for mark in whole + latest]
@@ -310,5 +312,6 @@ class Recogniser:
 def _cuts(text: str) -> list[int]:
     start = max(0, len(text) - _SCANNED_CHARS)
     cuts = [match.start() for match in _ADDITION.finditer(text, start)]
-    observed = [match.start() for match in OBSERVATION.finditer(text)] if len(cuts) > 6 or start else []
+    labels = OBSERVATION.finditer(text, max(0, len(text) - END_CHARS)) if len(cuts) > 6 or start else ()
+    observed = [label.start() for label in labels]
     return sorted({*cuts[-6:], *observed[-3:]}, reverse=True)

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from proxy.core.chat import Turn
 from proxy.runs import noise
+from proxy.runs.abridge import abridged
 from proxy.runs.fingerprints import canonical, squeezed_hash, word_hashes
 from proxy.runs.meaning import FAILURES, SHORT, Meaning, meaning_of
 from proxy.runs.state import EdgeLine
@@ -40,7 +41,7 @@ class Result(Struct, frozen=True):
 
 
 def result_text(turn: Turn) -> str:
-    text = turn.text.strip()
+    text = abridged(turn.text).strip()
     label = OBSERVATION.match(text)
     return text[label.end() :].lstrip() if label else text
 
@@ -52,7 +53,7 @@ def read_result(
     """`echoes`: the words of its call. `edges`: of the result before."""
     texts = [result_text(turn) for turn in turns]
     meaning = meaning_of("\n".join(texts), is_flagged=any([turn.failed for turn in turns]))
-    raws = [canonical(text) for text in texts] + [turn.text.strip().encode() for turn in beside if turn.text]
+    raws = [canonical(text) for text in texts] + [abridged(turn.text).strip().encode() for turn in beside if turn.text]
     steady = [noise.steady(raw, is_thorough=is_thorough) for raw in raws]
     edges = noise.edge_lines(b"\n".join(steady), edges, is_other_call=is_other_call)
     tells_progress = meaning in ("pending", "done")

@@ -4,6 +4,7 @@ import re
 from zlib import crc32
 
 from proxy.core.chat import Turn
+from proxy.runs.abridge import abridged
 
 _ELEMENT = re.compile(r"<([a-z]+(?:[_-][a-z]+)+)[^<>]{0,200}>", re.IGNORECASE)
 _WRAPS_A_PERSON = re.compile(
@@ -26,7 +27,7 @@ _LONG_BYTES = 40
 
 def is_markup(turn: Turn) -> bool:
     """A notification, a reminder or a note about compaction."""
-    text = turn.text.strip()
+    text = abridged(turn.text).strip()
     for _ in range(_MOST_ELEMENTS):
         element = _ELEMENT.match(text)
         end = text.find(f"</{element[1]}>") if element else -1

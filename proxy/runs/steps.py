@@ -10,7 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from proxy.core.chat import ToolCall, Turn
-from proxy.core.json import as_dict, as_json_text, as_text, parse_reply
+from proxy.core.json import as_dict, as_json_text, as_text, parse_inner
+from proxy.runs.abridge import abridged
 from proxy.runs.speakers import is_markup
 
 
@@ -61,6 +62,7 @@ class Step(Struct, frozen=True, gc=False):
 
 
 def read_action(text: str, calls: tuple[ToolCall, ...] = ()) -> Action:
+    text = abridged(text)
     if (
         len(calls) == 1
         and _ACTION_LIST.search(calls[0].arguments, 0, 8000)
@@ -112,7 +114,7 @@ def _called_in(code: str) -> str:
 
 
 def _json_command(text: str) -> Action | None:
-    command = as_dict(parse_reply(text.encode()))
+    command = as_dict(parse_inner(text))
     key = next((key for key in _COMMAND_KEYS if key in command), None)
     if key is None or (key == "name" and command.keys().isdisjoint(("arguments", "args", "parameters", "input"))):
         return None
@@ -161,6 +163,7 @@ def _is_output(users: Sequence[Turn]) -> bool:
 
 def step_inside(text: str) -> Step | None:
     """The last step of a message that holds both actions and their observations."""
+    text = abridged(text)
     labels = list(OBSERVATION.finditer(text))
     if not labels:
         return None
