@@ -90,16 +90,16 @@ BODIES: dict[str, Callable[[], Body]] = {
     "arguments of short strings": lambda: body(messages=[TASK, *step("ok", "[" + filled('"ab",') + "0]")]),
     "a system prompt of Chinese": lambda: body(messages=[{"role": "system", "content": filled("你好")}, TASK]),
     "5,000 empty results": lambda: many_calls(5000),
-    "20,000 calls in one reply": lambda: many_calls(20_000),
+    "9,000 calls in one reply": lambda: many_calls(9000),
     "10,000 steps": lambda: body(messages=[TASK, *(turn for n in range(10_000) for turn in step("x" * 800, number=n))]),
-    "45,000 user turns": lambda: body(messages=[{"role": "user", "content": "hi"}] * 45_000),
-    "45,000 replies": lambda: body(messages=[{"role": "assistant", "content": "hi"}] * 45_000),
-    "45,000 item references": lambda: body("responses", input=[{"id": f"i{n}"} for n in range(45_000)]),
-    "45,000 tool results in one turn": lambda: body(
-        "messages", messages=[{"role": "user", "content": [{"type": "tool_result", "content": ""}] * 45_000}]
+    "25,000 user turns": lambda: body(messages=[{"role": "user", "content": "hi"}] * 25_000),
+    "25,000 replies": lambda: body(messages=[{"role": "assistant", "content": "hi"}] * 25_000),
+    "25,000 item references": lambda: body("responses", input=[{"id": f"i{n}"} for n in range(25_000)]),
+    "25,000 tool results in one turn": lambda: body(
+        "messages", messages=[{"role": "user", "content": [{"type": "tool_result", "content": ""}] * 25_000}]
     ),
     "600,000 turns": lambda: body(messages=[{"role": "user"}] * 600_000),
-    "99,000 small objects": lambda: field(b'{"ab":"cd"}', 99_000),
+    "70,000 turns of 100 letters": lambda: body(messages=[{"role": "user", "content": "x" * 110}] * 70_000),
     "900,000 empty objects": lambda: field(b"{}", 900_000),
     "2 million strings, zipped": lambda: field(b'"ab"', 1_950_000)._replace(is_zipped=True),
     "5 million numbers": lambda: field(b"1", 4_900_000),

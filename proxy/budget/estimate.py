@@ -61,6 +61,14 @@ class _Size(NamedTuple):
     documents: int
 
 
+class _Items(NamedTuple):
+    digests: list[bytes]
+    lengths: list[int]
+    last: bytes
+    marked: list[int]  # the places of those with a cache mark
+    long_cache: bool
+
+
 def measure(request: Request, deployment: Deployment, known: PromptState) -> Prompt:
     """Decodes only the items that the provider has not counted, and the last that it has."""
     history, fields, counted = request.history, request.body.fields, known.counted
@@ -68,18 +76,16 @@ def measure(request: Request, deployment: Deployment, known: PromptState) -> Pro
         counted = None
     closed, start = _unchanged_start(history, counted)
     values = history.values(start)
-    marked = list(map(encode, values))
-    items = list(map(_plainly_spelled, values, marked))
-    digests = [_digest(item)[:_ITEM_DIGEST_BYTES] for item in items]
+    digests, lengths, last_item, marked, long_cache = _read_items(values)
     before = counted.item_digests if counted else b""
     split = max(0, len(before) - (counted.items - start) * _ITEM_DIGEST_BYTES) if counted else 0
     fresh = _fresh(digests, before[split:])
-    media = history.media_of({start + at for at in fresh})
-    size = _Size(sum([len(items[at]) + 1 for at in fresh]), _media_tokens(media, deployment), _documents(media))
+    media = history.media_of({start + at for at in fresh} if counted else range(len(history.items)))
+    size = _Size(sum([lengths[at] + 1 for at in fresh]), _media_tokens(media, deployment), _documents(media))
     if counted and counted.field_digests is None:
         size = _less_open_part(size, counted, prompt_bytes(request), is_whole=True)
     elif counted and (last := counted.items - 1 - start) in fresh and before[-_ITEM_DIGEST_BYTES:] not in digests:
-        size = _less_open_part(size, counted, items[last])
+        size = _less_open_part(size, counted, _plainly_spelled(values[last], encode(values[last])))
 
     names, parts = request.api.prompt_fields, request.body.parts
     field_digests = tuple([_digest(parts[name]) if name in parts else b"" for name in names])
@@ -100,15 +106,15 @@ def measure(request: Request, deployment: Deployment, known: PromptState) -> Pro
         tokens = (deployment.window or UNKNOWN_WINDOW) if unseen else min(tokens, deployment.window or tokens)
 
     # The last item stays open, and so does any recent one with a cache mark, as the mark will move.
-    recent = range(max(0, len(items) - _MOST_OPEN_ITEMS), len(items))
-    closing = next((at for at in recent if _CACHE_MARK.search(marked[at])), max(0, len(items) - 1))
-    closed.update(b"".join(history.items[start : start + closing]))
+    closing = next((at for at in marked if at >= len(values) - _MOST_OPEN_ITEMS), max(0, len(values) - 1))
+    for item in history.items[start : start + closing]:
+        closed.update(memoryview(item))
     last_media = history.media_of({len(history.items) - 1})
-    open_text = b"".join(items[-1:])[: None if _documents(last_media) else -_OPEN_END]  # its end may name a file
-    hints = b"".join([*marked, *changed, *[encode([key, fields[key]]) for key in fields if "cache" in key]])
+    open_text = memoryview(last_item)[: None if _documents(last_media) else -_OPEN_END]  # its end may name a file
+    hints = [*changed, *[encode([key, fields[key]]) for key in fields if "cache" in key]]
     if counted and counted.field_digests is None:  # format 1 kept no such flag
-        hints += request.body.raw
-    long_cache = (b'"1h"' in hints or b'"12h"' in hints) and b"cache" in hints
+        hints.append(request.body.raw)
+    long_cache = long_cache or any(map(_asks_for_long_cache, hints))
     next_counted = Counted(
         deployment.key, len(open_text), _digest(open_text), 0, _media_tokens(last_media, deployment),
         _documents(last_media), start + closing, closed.digest(16), field_digests,
@@ -122,6 +128,24 @@ def measure(request: Request, deployment: Deployment, known: PromptState) -> Pro
     if counted and not start:  # it may be far shorter now
         return min(prompt, measure(request, deployment, replace(known, counted=None)), key=lambda each: each.bound)
     return prompt
+
+
+def _read_items(values: Sequence[Any]) -> _Items:
+    """One at a time, so that a large history is never held twice."""
+    digests, lengths, item, marked, long_cache = [], [], b"", [], False
+    for at, value in enumerate(values):
+        item = encode(value)
+        if b"cache" in item:
+            long_cache = long_cache or _asks_for_long_cache(item)
+            marked += [at] * bool(_CACHE_MARK.search(item))
+        item = _plainly_spelled(value, item)
+        digests.append(_digest(item)[:_ITEM_DIGEST_BYTES])
+        lengths.append(len(item))
+    return _Items(digests, lengths, item, marked, long_cache)
+
+
+def _asks_for_long_cache(text: bytes) -> bool:
+    return b"cache" in text and (b'"1h"' in text or b'"12h"' in text)
 
 
 def _unchanged_start(history: History, counted: Counted | None) -> tuple[blake3, int]:

@@ -16,6 +16,7 @@ import click
 from proxy.admin import token
 from proxy.cli import options, summary
 from proxy.core.clock import Clock
+from proxy.core.memory import return_large_blocks
 from proxy.ledger.open import ledger_path, open_ledger
 from proxy.observe.log import Log
 from proxy.policy.catalog import find_listing
@@ -103,3 +104,4 @@ def _tune_process() -> None:
     # A parsed request is thousands of short-lived objects, which would set off collections for nothing.
     gc.freeze()
     gc.set_threshold(50_000)
+    return_large_blocks()

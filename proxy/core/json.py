@@ -13,9 +13,10 @@ from proxy.core.errors import Refusal, bad_request
 Json = dict[str, Any]
 MAX_BODY_BYTES = 64 * 2**20
 MAX_DEPTH = 128
-# Once decoded, a value takes up to a hundred times its bytes. No model's window holds as many as these.
-MAX_CONTAINERS = 100_000
-MAX_VALUES = 500_000
+# Once read, an object takes up to a hundred times its bytes, so a body may have only so many for its size.
+FREE_CONTAINERS, CONTAINERS_PER_MB = 25_000, 5000
+MAX_VALUES = 500_000  # keys count too
+MAX_FIELDS = 1000
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -24,7 +25,7 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _HALF_A_PAIR = re.compile(rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)")
 _MOST_HALVES = 10_000
 _MOST_INNER_CHARS = 300_000
-_NOT_PUNCTUATION = bytes(set(range(256)) - set(b"{[,"))
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b"{[,:"))
 _NOT_SKELETON = _NOT_PUNCTUATION.replace(b'"', b"")
 
 
@@ -41,13 +42,14 @@ def decode(raw: bytes, decoder: Callable[[bytes], Any] = _decode) -> Any:
 
 def _has_too_many_values(raw: bytes) -> bool:
     """Counts without decoding. Most bodies pass even with the punctuation inside their strings counted."""
+    most_containers = FREE_CONTAINERS + CONTAINERS_PER_MB * len(raw) // 10**6
 
     def is_over(text: bytes) -> bool:
         marks = text.translate(None, _NOT_PUNCTUATION)
-        commas = marks.count(b",")
-        return len(marks) - commas > MAX_CONTAINERS or commas > MAX_VALUES
+        containers = marks.count(b"{") + marks.count(b"[")
+        return containers > most_containers or len(marks) - containers > MAX_VALUES
 
-    if len(raw) <= 2 * MAX_CONTAINERS or not is_over(raw):
+    if len(raw) <= 2 * FREE_CONTAINERS or not is_over(raw):
         return False
     skeleton = raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_SKELETON).replace(b'""', b"")
     return skeleton.count(b'"') > 2 * MAX_VALUES or is_over(b"".join(skeleton.split(b'"')[::2]))
@@ -56,15 +58,22 @@ def _has_too_many_values(raw: bytes) -> bool:
 def split_request(raw: bytes) -> dict[str, Raw]:
     """Checks the syntax, and gives each field's bytes, so that only those that are read need be decoded."""
     if _has_too_many_values(raw):
-        message = f"The request body has more than {MAX_CONTAINERS:,} objects and arrays, or {MAX_VALUES:,} values."
-        raise bad_request(message, "request_too_large", 413)
+        raise _too_large(
+            f"{MAX_VALUES:,} values, or more objects and arrays than {FREE_CONTAINERS:,} plus {CONTAINERS_PER_MB:,} a MB"
+        )
     try:
         if not raw.startswith(b"{") and type(decode(raw)) is not dict:
             raise bad_request("The request body must be a JSON object.", "invalid_type")
         parts: dict[str, Raw] = decode(raw, _split_object)
     except _UNREADABLE as error:
         raise _unreadable(error) from None
+    if len(parts) > MAX_FIELDS:
+        raise _too_large(f"{MAX_FIELDS:,} fields")
     return parts
+
+
+def _too_large(limit: str) -> Refusal:
+    return bad_request(f"The request body has more than {limit}.", "request_too_large", 413)
 
 
 def parse_parts(parts: Iterable[Raw], depth: int) -> list[Any]:

@@ -40,11 +40,21 @@ async def test_a_compressed_body_is_read_and_limited_by_its_real_size(start, pro
     assert (await proxy.send("POST", CHAT, data=b"not packed at all", headers=headers)).code == "invalid_body"
 
 
-@pytest.mark.parametrize(("value", "count"), [({}, 100_001), ([], 100_001), ("ab", 500_002), (1, 500_002)])
+@pytest.mark.parametrize(("value", "count"), [({}, 26_000), ([], 26_000), ("ab", 500_002), (1, 500_002)])
 async def test_too_many_values_are_refused_before_they_are_decoded(start, provider, value, count):
     answer = await (await start()).send("POST", CHAT, data=body(metadata=[value] * count))
     assert (answer.status, answer.code, provider.seen) == (413, "request_too_large", [])
-    assert "100,000 objects and arrays, or 500,000 values" in answer.json["error"]["message"]
+    assert "500,000 values, or more objects and arrays than 25,000 plus 5,000 a MB" in answer.json["error"]["message"]
+
+
+async def test_the_token_arrays_of_a_full_embeddings_batch_fit(start, provider):
+    batch = json.dumps({"model": "small", "input": [[12345] * 146] * 2048}).encode()
+    assert (await (await start()).send("POST", "/v1/embeddings", data=batch)).status == 200
+
+
+async def test_too_many_fields_are_refused(start):
+    answer = await (await start()).send("POST", CHAT, data=body(**{f"f{number}": 0 for number in range(1000)}))
+    assert (answer.status, answer.json["error"]["message"]) == (413, "The request body has more than 1,000 fields.")
 
 
 @pytest.mark.parametrize("unit", ["{[,", '\\"{,', '"",[', "\\{,"])
