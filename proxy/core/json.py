@@ -20,6 +20,7 @@ MAX_FIELDS = 1000
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
+_skip = msgspec.json.Decoder(Raw).decode
 split_array = msgspec.json.Decoder(list[Raw]).decode
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _HALF_A_PAIR = re.compile(rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)")
@@ -40,33 +41,37 @@ def decode(raw: bytes, decoder: Callable[[bytes], Any] = _decode) -> Any:
         return decoder(_HALF_A_PAIR.sub(rb"\\ufffd", hidden, _MOST_HALVES).replace(b"\0", b"\\"))
 
 
-def _has_too_many_values(raw: bytes) -> bool:
-    """Counts without decoding. Most bodies pass even with the punctuation inside their strings counted."""
-    most_containers = FREE_CONTAINERS + CONTAINERS_PER_MB * len(raw) // 10**6
+def _punctuation(text: bytes) -> tuple[int, int]:
+    marks = text.translate(None, _NOT_PUNCTUATION)
+    containers = marks.count(b"{") + marks.count(b"[")
+    return containers, len(marks) - containers
 
-    def is_over(text: bytes) -> bool:
-        marks = text.translate(None, _NOT_PUNCTUATION)
-        containers = marks.count(b"{") + marks.count(b"[")
-        return containers > most_containers or len(marks) - containers > MAX_VALUES
 
-    if len(raw) <= 2 * FREE_CONTAINERS or not is_over(raw):
-        return False
+def _count_values(raw: bytes, most_containers: int) -> tuple[int, int]:
+    """(containers, values), without decoding. Most bodies pass even with the punctuation in their strings counted."""
+    containers, values = _punctuation(raw) if len(raw) > 2 * FREE_CONTAINERS else (0, 0)
+    if containers <= most_containers and values <= MAX_VALUES:
+        return containers, values
     skeleton = raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_SKELETON).replace(b'""', b"")
-    return skeleton.count(b'"') > 2 * MAX_VALUES or is_over(b"".join(skeleton.split(b'"')[::2]))
+    if (strings := skeleton.count(b'"') // 2) > MAX_VALUES:
+        return 0, strings
+    return _punctuation(b"".join(skeleton.split(b'"')[::2]))
 
 
 def split_request(raw: bytes) -> dict[str, Raw]:
     """Checks the syntax, and gives each field's bytes, so that only those that are read need be decoded."""
-    if _has_too_many_values(raw):
-        raise _too_large(
-            f"{MAX_VALUES:,} values, or more objects and arrays than {FREE_CONTAINERS:,} plus {CONTAINERS_PER_MB:,} a MB"
-        )
+    most_containers = FREE_CONTAINERS + CONTAINERS_PER_MB * len(raw) // 10**6
+    containers, values = _count_values(raw, most_containers)
+    if values > MAX_VALUES:
+        raise _too_large(f"{MAX_VALUES:,} keys and values")
     try:
-        if not raw.startswith(b"{") and type(decode(raw)) is not dict:
+        if not raw.startswith(b"{") and memoryview(decode(raw, _skip))[:1] != b"{":
             raise bad_request("The request body must be a JSON object.", "invalid_type")
         parts: dict[str, Raw] = decode(raw, _split_object)
     except _UNREADABLE as error:
         raise _unreadable(error) from None
+    if containers > most_containers:
+        raise _too_large(f"{FREE_CONTAINERS:,} objects and arrays, plus {CONTAINERS_PER_MB:,} for each MB")
     if len(parts) > MAX_FIELDS:
         raise _too_large(f"{MAX_FIELDS:,} fields")
     return parts

@@ -44,7 +44,9 @@ async def test_a_compressed_body_is_read_and_limited_by_its_real_size(start, pro
 async def test_too_many_values_are_refused_before_they_are_decoded(start, provider, value, count):
     answer = await (await start()).send("POST", CHAT, data=body(metadata=[value] * count))
     assert (answer.status, answer.code, provider.seen) == (413, "request_too_large", [])
-    assert "500,000 values, or more objects and arrays than 25,000 plus 5,000 a MB" in answer.json["error"]["message"]
+    assert ("25,000 objects and arrays" if count < 500_000 else "500,000 keys and values") in answer.json["error"][
+        "message"
+    ]
 
 
 async def test_the_token_arrays_of_a_full_embeddings_batch_fit(start, provider):
