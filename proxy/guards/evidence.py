@@ -60,7 +60,8 @@ def add_step(state: LoopState, new: NewStep, step: Step, loops: Loops) -> tuple[
     answer = ~(result.error or result.answer) & 0xFFFFFFFF  # kept among the lines
     unseen = memory.unseen_lines(state.lines, [*result.lines, answer])
     news = [line for key, line in result.lines.items() if key in unseen]
-    news = [line for line in news if not _echoes(line, state.said)] if new.is_rebuilt else news
+    if new.is_rebuilt and action.purpose != "speech" and len(result.lines) > 1:  # else it is rather a batch's next item
+        news = [line for line in news if not _echoes(line, state.said)]
     seen = Seen(new, action, result, same_call, same_step, len(news), answer not in unseen)
     weight = progress.NEW if _has_unseen_media(turns) else progress.weigh(state, seen)
     if new.delegates_again:

@@ -83,6 +83,14 @@ async def test_an_agent_that_rebuilds_one_message(start, provider, clock, toggle
         assert outcome(answers) == (None, False)
 
 
+@pytest.mark.parametrize("item", ["{}", "Step {}", "Is ticket {} spam?", "Ticket {}\nBuy cheap pills now"])
+@pytest.mark.parametrize("verdict", [Say("The ticket is spam."), call("label", kind="spam")], ids=["words", "call"])
+async def test_a_named_batch_whose_items_all_get_one_verdict(start, provider, item, verdict):
+    proxy, provider.brain = await start(), verdict
+    answers = [await proxy.chat([system("Sort the mail."), user(item.format(n))], id="batch") for n in range(20)]
+    assert outcome(answers) == (None, False)
+
+
 @pytest.mark.parametrize(("works", "code"), [(True, None), (False, "loop_detected")])
 async def test_what_compaction_dropped_may_be_read_again(start, provider, works, code):
     proxy, history, answers = await start(), [user("Mend the parser.")], []
