@@ -109,7 +109,10 @@ class ConversationApi(Api):
 
     @abstractmethod
     def compose(self, request: Request, model: str, reply: Reply, usage: Usage) -> bytes:
-        """A whole reply of our own, streamed if the request was."""
+        """A whole reply of our own, streamed if the request was.
+
+        One that stands for a provider's reply keeps its id, as the client may continue from it.
+        """
 
     def read_back(self, request: Request, body: bytes) -> Reply:
         """A reply that we composed, as its client will see it."""
@@ -123,6 +126,10 @@ class ConversationApi(Api):
     @abstractmethod
     def with_results(self, request: Request, texts: Mapping[int, str]) -> Request:
         """Replaces the text of tool or user turns, by their index."""
+
+    def is_pinned(self, request: Request) -> bool:
+        """Whether the provider keeps this history with its model and settings, and continues each reply only once."""
+        return False
 
     def fixed_results(self, request: Request) -> set[int]:
         """The tool turns whose content must stay as it is, by their index."""

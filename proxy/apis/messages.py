@@ -15,7 +15,7 @@ from proxy.apis.stream_reader import StreamReader
 from proxy.apis.thinking_budgets import LEAST_BUDGET, budgets_below
 from proxy.core.chat import ONE_SEARCH, Reply, Turn, Usage
 from proxy.core.dialects import Dialect
-from proxy.core.json import Json, as_dict, as_dicts, as_text, encode, parse_reply
+from proxy.core.json import Json, as_count, as_dict, as_dicts, as_text, encode, parse_reply
 
 _ERROR_TYPES = {
     401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large",
@@ -37,13 +37,12 @@ class Messages(ConversationApi):
         system, media = read_content(fields.get("system"), "system")
         history = History(messages, _read_turns, [Turn("system", system, media=media)] if system else [])
         listed = as_dicts(optional(fields, "tools", list))
-        thinks = as_dict(fields.get("thinking")).get("type") == "enabled"
         return Request(
             self, body, history, model, bool(optional(fields, "stream", bool)),
             {as_text(tool.get("name")): tool.get("input_schema") for tool in listed},
             builtin_tools=any("input_schema" not in tool for tool in listed),
             limit=limit,
-            least_limit=LEAST_BUDGET + 1 if thinks else 1,
+            least_limit=_least_limit(fields, limit),
             structured=bool(as_dict(fields.get("output_config")).get("format") or fields.get("output_format"))
             or as_dict(fields.get("tool_choice")).get("type") == "tool",
             tool_required=as_dict(fields.get("tool_choice")).get("type") == "any",
@@ -57,9 +56,9 @@ class Messages(ConversationApi):
         )  # fmt: skip
 
     def changes(self, request: Request, sending: Sending) -> Json:
-        return (
-            {"max_tokens": sending.limit} | budgets_below(request.body.fields, sending.limit) if sending.limit else {}
-        )
+        if not sending.limit:
+            return {}
+        return {"max_tokens": sending.limit} | budgets_below(request.body.fields, sending.limit)
 
     def read_reply(self, body: Json, dialect: Dialect) -> Reply:
         blocks, usage = as_dicts(body.get("content")), read_usage(as_dict(body.get("usage")), dialect)
@@ -96,6 +95,9 @@ class Messages(ConversationApi):
             history[turns[index].item] = self.rewritten(history[turns[index].item], texts[index])
         return self.with_history(request, history)
 
+    def is_pinned(self, request: Request) -> bool:
+        return bool(request.body.fields.get("thread"))
+
     def fixed_results(self, request: Request) -> set[int]:
         return messages_edits.fixed_results(request.history.values(), request.turns)
 
@@ -123,7 +125,8 @@ class Messages(ConversationApi):
         return item
 
     def for_last_answer(self, request: Request) -> Request:
-        return self.with_fields(request, {"stream": None, "tool_choice": {"type": "none"} if request.tools else None})
+        tools_off = {} if self.is_pinned(request) else {"tool_choice": {"type": "none"} if request.tools else None}
+        return self.with_fields(request, {"stream": None, **tools_off})
 
     def with_temperature(self, request: Request, temperature: float) -> Request:
         return super().with_temperature(request, min(1, temperature))
@@ -142,7 +145,8 @@ class Messages(ConversationApi):
             opening, delta = block | {"input": {}}, {"type": "input_json_delta", "partial_json": call.arguments}
         ending = {"stop_reason": "tool_use" if call else "end_turn", "stop_sequence": None}
         counts = {"input_tokens": usage.input, "output_tokens": usage.output}
-        message = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
+        id = next(iter(reply.references), f"msg_{secrets.token_hex(12)}")
+        message = {"id": id, "type": "message", "role": "assistant", "model": model}
         if not request.stream:
             return encode(message | {"content": [block], "usage": counts} | ending)
         events: list[Json] = [
@@ -154,6 +158,15 @@ class Messages(ConversationApi):
             {"type": "message_stop"},
         ]
         return b"".join(sse.event(event, event["type"]) for event in events)
+
+
+def _least_limit(fields: Json, limit: int) -> int:
+    thinking = as_dict(fields.get("thinking"))
+    if thinking.get("type") != "enabled":
+        return 1
+    if fields.get("thread"):  # its budget can't change
+        return max(1, min(limit, as_count(thinking.get("budget_tokens")) + 1))
+    return LEAST_BUDGET + 1
 
 
 def _read_turns(messages: list[Any], first: int) -> list[Turn]:

@@ -142,8 +142,9 @@ class Responses(ConversationApi):
             item = {"type": "function_call", "id": f"fc_{secrets.token_hex(12)}", "call_id": call.id}
             item |= {"name": call.name, "arguments": call.arguments}
         item["status"] = "completed"
+        id = next(iter(reply.references), f"resp_{secrets.token_hex(12)}")
         response = {
-            "id": f"resp_{secrets.token_hex(12)}", "object": "response", "created_at": int(time.time()), "model": model,
+            "id": id, "object": "response", "created_at": int(time.time()), "model": model,
             "status": "completed", "output": [item], "parallel_tool_calls": True, "tool_choice": "auto", "tools": [],
             "usage": {
                 "input_tokens": usage.input, "output_tokens": usage.output, "total_tokens": usage.input + usage.output,

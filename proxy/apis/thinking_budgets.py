@@ -4,6 +4,7 @@ from proxy.core.json import Json, as_count, as_dict
 
 LEAST_BUDGET = 1024
 _BUDGETS = (("thinking", "budget_tokens"), ("reasoning", "max_tokens"))
+_COUNTS = ("thinking_budget", "min_tokens")  # vLLM holds the second to the same rule
 
 
 def budgets_below(fields: Json, limit: int | None) -> Json:
@@ -12,6 +13,7 @@ def budgets_below(fields: Json, limit: int | None) -> Json:
     for name, key in _BUDGETS:
         if limit and as_count((setting := as_dict(fields.get(name))).get(key)) >= limit:
             changes[name] = setting | {key: max(LEAST_BUDGET, limit * 3 // 4)} if limit > LEAST_BUDGET else None
-    if limit and as_count(fields.get("thinking_budget")) >= limit:
-        changes["thinking_budget"] = max(1, limit * 3 // 4)
+    for name in _COUNTS:
+        if limit and as_count(fields.get(name)) >= limit:
+            changes[name] = max(1, limit * 3 // 4)
     return changes

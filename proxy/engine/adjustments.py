@@ -74,13 +74,13 @@ class Adjustments:
         is_suspect = (sending.limit or request.limit) and field in failure.text and "field" not in self._done
         if chose_field and is_suspect and quirks.learn_field(failure, field):
             return "field"
-        refits_it = _stands_in(quote) and not sending.verbatim and failure.kind == Kind.REFUSED
-        added_limit = sending.limit if request.limit is None else (sending.limit or request.limit) * refits_it
-        if added_limit and (lower := quirks.lower_limit(failure, added_limit, quote.prompt.likely_tokens)):
+        may_refit = _stands_in(quote) and not sending.verbatim and failure.kind == Kind.REFUSED
+        our_limit = (sending.limit or request.limit) if request.limit is None or may_refit else None
+        if our_limit and (lower := quirks.lower_limit(failure, our_limit, quote.prompt.likely_tokens)):
             self._lowered[quote.deployment] = lower
             return "limit"
         sent = request.body.fields | sending.refits
-        return "setting" if refits_it and quirks.learn_setting(failure, sent) else None
+        return "setting" if may_refit and quirks.learn_setting(failure, sent) else None
 
 
 def _stands_in(quote: Quote) -> bool:

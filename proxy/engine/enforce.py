@@ -128,17 +128,18 @@ class _Enforcement:
             and rules.on_stop == "answer"
             and not (stop and stop.answered and stop.code == error.code)
         ):
-            text = ""
+            answer = Reply()
             if error.code != "stopped_by_operator":
-                outcome, text = await self._last_call(outcome, api)
-            text = text or rules.answers.stop
+                outcome, answer = await self._last_call(outcome, api)
+            answer = answer if answer.text else Reply(rules.answers.stop)
         elif (
             type(error) is Failure and rules.on_failure == "answer" and error.kind not in (Kind.REFUSED, Kind.OVERFLOW)
         ):
-            text = rules.answers.failure
+            answer = Reply(rules.answers.failure)
         else:
             return outcome
-        reply, charges = last_answer.in_agents_format(request, text), [attempt.charge for attempt in outcome.attempts]
+        reply = replace(last_answer.in_agents_format(request, answer.text), references=answer.references)
+        charges = [attempt.charge for attempt in outcome.attempts]
         usage = Usage(sum(each.usage.input for each in charges), sum(each.usage.output for each in charges))
         body = api.compose(request, outcome.served.deployment.name if outcome.served else request.model, reply, usage)
         headers = {"Content-Type": "text/event-stream" if request.stream else "application/json"}
@@ -146,7 +147,7 @@ class _Enforcement:
             outcome.acted(GuardAction("answered")), reply=api.read_back(request, body), body=body, headers=headers
         )
 
-    async def _last_call(self, outcome: Outcome, api: ConversationApi) -> tuple[Outcome, str]:
+    async def _last_call(self, outcome: Outcome, api: ConversationApi) -> tuple[Outcome, Reply]:
         run, verdict = self._run, self._verdict
         verdict = replace(
             verdict, request=api.for_last_answer(run.request), state=run.state, refusal=None, trimming=None, notes=(),
@@ -154,11 +155,12 @@ class _Enforcement:
         )  # fmt: skip
         verdict = notes.attach(run, tools.mend_results(run, verdict))  # the history as the model has seen it
         if not (request := notes.with_note(verdict.request, last_answer.LAST_CALL_NOTE)):
-            return outcome, ""
+            return outcome, Reply()
         verdict = context.fit(run, replace(verdict, request=request))
         if verdict.refusal or not verdict.deployments[0].is_priced:
-            return outcome, ""
+            return outcome, Reply()
         outcome, request = await self._summarised(outcome.acted(*verdict.actions), verdict)
         question = Question(request, verdict.deployments, self._run.rules.context, least_tokens=LEAST_ANSWER_TOKENS)
         outcome, own = await self._ask_ourselves(outcome, question)
-        return replace(outcome, served=own.served), last_answer.plain_answer(own.reply) if own.reply else ""
+        reply = own.reply or Reply()
+        return replace(outcome, served=own.served), replace(reply, text=last_answer.plain_answer(reply))

@@ -36,11 +36,11 @@ def call(
             loop=loops.after_reply(state.loop, run, reply, action),
             restarts=restarts.after_reply(state.restarts, action),
         )  # fmt: skip
-    was_sent = served and is_followed and not outcome.has("answered")
-    if served and was_sent:
-        sent, dropped = served.plan.quote.prompt.request, outcome.has("thinking-dropped")
-        state = replace(state, thinking=thinking.after_reply(run, sent, served.deployment, dropped=dropped))
-    if not (was_sent and outcome.enforced) and state.notes is not run.state.notes:
+    continued = served if is_followed and not outcome.has("answered") else None  # by the thread's next request
+    if continued:
+        sent, dropped = continued.plan.quote.prompt.request, outcome.has("thinking-dropped")
+        state = replace(state, thinking=thinking.after_reply(run, sent, continued.deployment, dropped=dropped))
+    if not (continued and outcome.enforced):
         state = replace(state, notes=run.state.notes)
     if served and not error and not run.is_restart:
         prompt = _counted(run, verdict, served)

@@ -119,6 +119,7 @@ def nudge(run: Run, verdict: Verdict) -> Verdict:
         return verdict
     if run.is_restart or not isinstance(request.api, ConversationApi) or request.api is COMPACTION:
         return verdict
+    is_pinned = request.api.is_pinned(request)
     if loops.nudge:
         if notes.has_place(request):  # else the stop comes without one
             verdict = verdict.acted("nudged", "loops", notes=(Note(state.kind),))
@@ -127,7 +128,7 @@ def nudge(run: Run, verdict: Verdict) -> Verdict:
         )
     if loops.temperature is not None:
         verdict = replace(verdict, request=request.api.with_temperature(request, loops.temperature))
-    if loops.model and not request.references:
+    if loops.model and not (request.references or is_pinned):
         other = run.caller.settings.models.chain(loops.model, request.api.name)[0]
         verdict = verdict.acted("switched", "loops.model", switch_to=other) if other.is_priced else verdict
     return verdict

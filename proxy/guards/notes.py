@@ -5,8 +5,7 @@ The state keeps no words, so a note is written again from the policy and the his
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Mapping, Sequence
 from zlib import crc32
 
 from msgspec import Raw
@@ -14,15 +13,14 @@ from msgspec.structs import replace
 
 from proxy.apis.api import ConversationApi
 from proxy.apis.request import Request
-from proxy.core.chat import ToolCall, Turn
+from proxy.core.chat import Turn
 from proxy.core.json import Json
 from proxy.guards.verdict import Run, Verdict
 from proxy.policy.schema import Notes
 from proxy.runs.state import Note, SentNotes
-from proxy.runs.steps import read_action, spelled
+from proxy.runs.steps import Step, spelled, steps_backwards
 
 MOST_KEPT = 128  # requests' notes; then the older half is let go at once, which costs the prompt cache once
-_MOST_QUOTABLE = 16
 _WARNINGS = {
     "budget": "{:.0%} of the budget for this task is spent. Plan to finish soon.",
     "steps": "{:.0%} of the steps allowed for this task are used. Plan to finish soon.",
@@ -35,15 +33,19 @@ def has_place(request: Request) -> bool:
 
 
 def attach(run: Run, verdict: Verdict) -> Verdict:
-    if not (verdict.notes or verdict.state.notes):
+    earlier = verdict.state.notes
+    if not (verdict.notes or earlier):
         return verdict
     request, end, wording = run.request, len(run.request.history.items), run.rules.loops.notes
-    earlier = verdict.state.notes[-MOST_KEPT // 2 :] if len(verdict.state.notes) > MOST_KEPT else verdict.state.notes
-    texts = {sent: text for sent in earlier if sent.items < end and (text := _written_again(request, sent, wording))}
+    texts = {}
+    for sent in earlier if len(earlier) <= MOST_KEPT else earlier[-MOST_KEPT // 2 :]:
+        if sent.items < end:  # else this request is a retry, or starts from further back
+            text = _words(sent.notes, wording, next(steps_backwards(_turns_before(request, sent.items)), None))
+            if _checksum(request, sent.items, text) == sent.checksum:
+                texts[sent] = text
     verdict = verdict.acted("notes-kept") if texts else verdict
     if verdict.notes:
-        action = verdict.step.action if verdict.step else None
-        text = _words(verdict.notes, wording, action.calls[0] if action else None)
+        text = _words(verdict.notes, wording, verdict.step)
         texts[SentNotes(end, verdict.notes, _checksum(request, end, text))] = text
     noted = _with_texts(verdict.request, {sent.items: text for sent, text in texts.items()})
     return replace(verdict.with_state(notes=tuple(texts)), request=noted)
@@ -54,45 +56,28 @@ def with_note(request: Request, text: str) -> Request | None:
     return _with_texts(request, {len(request.history.items): text}) if has_place(request) else None
 
 
-def _words(notes: Sequence[Note], wording: Notes, repeated: ToolCall | None) -> str:
+def _words(notes: Sequence[Note], wording: Notes, step: Step | None) -> str:
     return " ".join(
         _WARNINGS[note.kind].format(note.share)
         if note.kind in _WARNINGS
-        else f"{getattr(wording, note.kind, '').replace('{action}', _quoted(repeated))} {wording.advice}".strip()
+        else f"{getattr(wording, note.kind).replace('{action}', _quoted(step))} {wording.advice}".strip()
         for note in notes
     )
 
 
-def _quoted(call: ToolCall | None) -> str:
-    if call is None:
+def _quoted(step: Step | None) -> str:
+    if step is None or step.action is None:
         return "your last call"
-    text = " ".join(spelled(call)[:400].split())
+    text = " ".join(spelled(step.action.calls[0])[:400].split())
     return f"`{text[:160]}…`" if len(text) > 160 else f"`{text}`"
 
 
-def _written_again(request: Request, sent: SentNotes, wording: Notes) -> str | None:
-    """None if the client has changed that part of its history, or the policy its words."""
-    start = _checksum(request, sent.items, "")
-    calls = islice(_latest_calls(request, sent.items), _MOST_QUOTABLE)
-    texts = (_words(sent.notes, wording, call) for call in (*calls, None))
-    return next((text for text in texts if crc32(text.encode(), start) == sent.checksum), None)
-
-
-def _latest_calls(request: Request, end: int) -> Iterator[ToolCall]:
-    replies = (turn for turn in _turns_back_from(request, end) if turn.role == "assistant")
-    for turn in islice(replies, 2):
-        yield from read_action(turn.text, turn.calls).calls
-
-
-def _turns_back_from(request: Request, end: int) -> Iterator[Turn]:
-    """Those of the first `end` items, without system turns."""
-    turns = request.turns
-    places = reversed(range(bisect_left(turns, end, key=lambda turn: turn.item)))
-    return (turns[at] for at in places if turns[at].role != "system")
+def _turns_before(request: Request, end: int) -> list[Turn]:
+    return request.turns[: bisect_left(request.turns, end, key=lambda turn: turn.item)]
 
 
 def _last_turn(request: Request, end: int) -> Turn:
-    return next(_turns_back_from(request, end), Turn("user", ""))
+    return next((turn for turn in reversed(_turns_before(request, end)) if turn.role != "system"), Turn("user", ""))
 
 
 def _checksum(request: Request, end: int, text: str) -> int:
@@ -101,17 +86,18 @@ def _checksum(request: Request, end: int, text: str) -> int:
 
 
 def _with_texts(request: Request, texts: Mapping[int, str]) -> Request:
-    """Each is keyed by the number of items that come before it."""
+    """Each is keyed by the number of items that come before it, in rising order."""
     if not texts or not isinstance(request.api, ConversationApi):
         return request
-    history = request.history.values()
-    items: list[Json | Raw] = list(request.history.items)
-    for end in sorted(texts, reverse=True):
-        note = f"[Note from the system: {texts[end]}]"
+    history, added = request.history.values(), 0
+    items: list[Json | Raw] = list(request.history.items)  # those without a note keep their bytes
+    for end, text in texts.items():
+        note = f"[Note from the system: {text}]"
         # One growing ReAct message ends in the label that the model is to continue from.
         last_line = _last_turn(request, end).text.rstrip().rpartition("\n")[2]
         if re.fullmatch(r"\w{1,16} ?\d{0,4}[:：]", last_line):
             note += f"\n{last_line}"
-        if splice := request.api.place_note(request, history, end, note):
-            items[splice.start : splice.end] = [splice.item]
+        if splice := request.api.place_note(request, history, end + added, note):
+            items[splice.start : splice.end] = history[splice.start : splice.end] = [splice.item]
+            added += splice.start == splice.end
     return request.api.with_history(request, items)

@@ -17,7 +17,8 @@ from proxy.policy.models import Deployment
 from proxy.runs.state import ThinkingState
 
 _FIRST_TO_SIGN = (5, 1)  # others that do are known by their refusal
-_HASH_BYTES, _MOST_KEPT = 4, 2000
+_HASH_BYTES = 4
+_MOST_KEPT = 2000  # then all thinking so far is let go at once
 
 
 def for_sending(run: Run, request: Request, deployment: Deployment, *, was_refused: bool) -> Request:
@@ -71,15 +72,16 @@ def _walk(request: Request, seen: Container[bytes] | None = None) -> tuple[list[
     api, history = request.api, request.history.values()
     if not isinstance(api, ConversationApi):
         return [], {}
-    prefixes, bare, running, prefix = [], {}, 0, bytes(_HASH_BYTES)
+    prefixes, bare, running = [], {}, 0
     for turn in request.turns:
-        if turn.role in ("user", "tool"):
-            running = crc32(f"{turn.role} {turn.call_id} {turn.text}".encode(), running)
-            prefix = running.to_bytes(_HASH_BYTES)
-        elif turn.role == "assistant" and (item := api.without_thinking(history[turn.item])) is not None:
-            if seen is None or prefix in seen:
+        if turn.role == "assistant":
+            prefix, item = running.to_bytes(_HASH_BYTES), api.without_thinking(history[turn.item])
+            keeps = item is not None and (seen is None or prefix in seen)
+            if keeps:
                 prefixes.append(prefix)
-                running = crc32(b"thinking", running)
-            else:
+            elif item is not None:
                 bare[turn.item] = item
-    return [*prefixes, prefix], bare
+            running = crc32(b"thought" if keeps else b"spoke", running)
+        elif turn.role != "system":
+            running = crc32(f"{turn.role} {turn.call_id} {turn.text}".encode(), running)
+    return [*prefixes, running.to_bytes(_HASH_BYTES)], bare

@@ -85,7 +85,10 @@ def review(run: Run, verdict: Verdict, reply: Reply) -> Review:
     ):
         result = Review((*findings, "early_answer"), GuardAction("reasked", "tools.min_steps"), _TOO_EARLY)
     # We read only the first of several choices. A provider that keeps the conversation has stored the faulty call.
-    return Review(result.findings) if request.choices > 1 or request.stored_conversation else result
+    is_kept = request.stored_conversation or (
+        request.references and isinstance(request.api, ConversationApi) and request.api.is_pinned(request)
+    )
+    return Review(result.findings) if request.choices > 1 or is_kept else result
 
 
 def cut_at(run: Run, reply: Reply) -> int | None:

@@ -49,7 +49,7 @@ class Quirks:
         return True
 
     def learn_setting(self, failure: Failure, fields: Json) -> bool:
-        if failure.kind != Kind.REFUSED or failure.status not in (400, 422) or blames_signature(failure):
+        if failure.status not in (400, 422) or blames_signature(failure):
             return False
         if (setting := blamed_setting(fields, failure.text, self.refused_settings)) is not None:
             self.refused_settings = (*self.refused_settings, setting)[-_MOST_REFUSED_SETTINGS:]

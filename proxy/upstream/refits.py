@@ -45,9 +45,8 @@ def refits(fields: Json, model: str, refused: tuple[int, ...]) -> Json:
     changes: Json = {}
     if version and version >= (4, 7) and thinking.get("type") == "enabled":
         changes["thinking"] = _without(thinking, "budget_tokens") | {"type": "adaptive"}
-    return changes | _removing(
-        fields, (path for path, value in _given(fields) if path in known or _print_of(path, value) in refused)
-    )
+    unwanted = [path for path, value in _given(fields | changes) if path in known or _print_of(path, value) in refused]
+    return changes | _removing(fields, unwanted)
 
 
 def _refused_by_claude(model: str, version: tuple[int, int], thinking: Json) -> list[str]:
