@@ -64,7 +64,7 @@ class ChatStream(StreamReader):
                 self.started, self.usage_is_final = True, self.usage is not None
             return self.finished  # after an unfinished reply, [DONE] would hide our error from the SDK
         chunk = parse_reply(data)
-        if type(chunk) is not dict:
+        if is_wrapped := type(chunk) is not dict:
             chunk = as_dict(chunk[0]) if type(chunk) is list and chunk else {}
         choices, was_finished = as_dicts(chunk.get("choices")), self.finished
         for choice in choices:
@@ -74,9 +74,9 @@ class ChatStream(StreamReader):
             self.usage = counted
             self.usage_is_final = self.finished or not choices
         if b"error" in data and (error := error_in(chunk, choices[0] if choices else {})):
-            self.error, self.hides_error, self.ended = error, not chunk.get("error"), True
+            self.error, self.hides_error, self.ended = error, is_wrapped or not chunk.get("error"), True
             self.finished = was_finished
-            return True
+            return bool(choices) or not self.hides_error
         return not (usage and self._hide_usage and not choices)
 
     def _is_whole(self) -> bool:

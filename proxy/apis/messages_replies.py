@@ -1,5 +1,7 @@
 """Reading Messages replies as they stream."""
 
+import re
+
 from msgspec.structs import replace
 
 from proxy.apis.messages_billing import read_usage
@@ -7,6 +9,8 @@ from proxy.apis.stream_reader import StreamReader
 from proxy.core.chat import Reply, ToolCall
 from proxy.core.dialects import Dialect
 from proxy.core.json import Json, as_dict, as_json_text, as_text, parse_reply
+
+_PING = re.compile(rb"^event: ?ping\r?$", re.MULTILINE)
 
 
 def read_calls(blocks: list[Json]) -> tuple[ToolCall, ...]:
@@ -62,10 +66,15 @@ class MessagesStream(StreamReader):
                     self.started = self.finished = True
                     self.usage_is_final = self._has_last_count
                 return self.finished
-            case "error":
-                self.error = as_dict(event.get("error")) or {"message": "The stream failed."}
-                self.ended = True
+            case kind if kind == "error" or event.get("error"):  # some gateways fail in the form of a chat stream
+                error = event.get("error")
+                self.error = as_dict(error) or {"message": as_text(error) or "The stream failed."}
+                self.ended, self.hides_error = True, kind != "error"
+                return not self.hides_error
         return True
+
+    def is_keep_alive(self, event: bytes) -> bool:
+        return super().is_keep_alive(event) or bool(_PING.search(event))
 
     def _count(self, holder: Json) -> None:
         self._reported |= {key: value for key, value in as_dict(holder.get("usage")).items() if value is not None}

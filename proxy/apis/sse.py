@@ -6,7 +6,6 @@ from proxy.core.json import encode
 
 MAX_EVENT_BYTES = 32 * 2**20
 COMMENT = b": keep-alive\n\n"
-_PING = re.compile(rb"^event: ?ping\r?$", re.MULTILINE)
 _BLANK_LINE = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
 
 
@@ -49,11 +48,6 @@ def event_data(event: bytes) -> bytes | None:
     lines = event.removeprefix(b"\xef\xbb\xbf").splitlines()
     data = [line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:")]
     return b"\n".join(data) if data else None
-
-
-def is_keep_alive(event: bytes) -> bool:
-    """A comment or a ping. It is part of no reply, so it is valid before any."""
-    return event_data(event) is None or bool(_PING.search(event))
 
 
 def event(data: object, name: str = "") -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from proxy.apis.sse import event_data
 from proxy.core.chat import Reply, ToolCall, Usage
 from proxy.core.json import Json
 
@@ -36,6 +37,10 @@ class StreamReader(ABC):
     @abstractmethod
     def calls(self) -> Sequence[ToolCall]:
         """So far. The last may be unfinished."""
+
+    def is_keep_alive(self, event: bytes) -> bool:
+        """It is part of no reply, so clients accept it ahead of any."""
+        return event_data(event) is None
 
     def reply(self) -> Reply:
         return replace(

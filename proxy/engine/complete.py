@@ -171,7 +171,7 @@ class Completion:
             outcome = replace(self._so_far(), headers=headers).acted(*self._actions_of(order, plan, is_fallback))
             client.keep_alive(outcome, plan.quote.deployment.name, events)
 
-        with closing(KeepAlives(relay, at_once=client.is_kept_alive)) as keep_alives:
+        with closing(KeepAlives(relay, client.watch.began)) as keep_alives:
             return await self._services.send(replace(order, keep_alives=keep_alives), client.watch)
 
     def _succeeded(self, order: Order, plan: Plan, received: Received, is_fallback: bool) -> None:

@@ -22,6 +22,7 @@ class Watch:
         self.conversation: Conversation | None = None  # whose stop by an operator ends this call too
         self.waited = 0.0
         self._loop = asyncio.get_running_loop()
+        self.began = self._loop.time()
         self._task: asyncio.Task[object] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._seconds: float | None = None

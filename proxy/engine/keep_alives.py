@@ -10,16 +10,15 @@ QUIET_SECONDS = 5.0
 class KeepAlives:
     """Of one attempt, from when it is sent until it is relayed or given up."""
 
-    def __init__(self, relay: Callable[[Mapping[str, str], bytes], None], *, at_once: bool) -> None:
+    def __init__(self, relay: Callable[[Mapping[str, str], bytes], None], call_began: float) -> None:
         self._relay: Callable[[Mapping[str, str], bytes], None] | None = relay
-        self._loop = asyncio.get_running_loop()
-        self._due = self._loop.time() + (0 if at_once else QUIET_SECONDS)
+        self._due = call_began + QUIET_SECONDS  # the client has also sat through our queues and earlier attempts
         self._timer: asyncio.TimerHandle | None = None
 
     def heard(self, headers: Mapping[str, str], take: Callable[[], bytes]) -> None:
         """The upstream sent something that the client does not get yet. `take` gives what may go ahead of it."""
         if self._relay and not self._timer:
-            self._timer = self._loop.call_at(self._due, self._pass_on, headers, take)
+            self._timer = asyncio.get_running_loop().call_at(self._due, self._pass_on, headers, take)
 
     def _pass_on(self, headers: Mapping[str, str], take: Callable[[], bytes]) -> None:
         assert self._relay

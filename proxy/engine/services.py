@@ -31,7 +31,6 @@ class Client(ABC):
     """The far end of one call."""
 
     watch: Watch
-    is_kept_alive = False  # it has had a stream's headers, and no content yet
 
     @abstractmethod
     def authenticate(self) -> Caller: ...

@@ -89,7 +89,7 @@ class _Unenforced(Completion):
         )
 
     async def _recover(self, deployment: Deployment, failure: Failure, has_fallback: bool) -> None:
-        if failure.may_clear or failure.kind == Kind.RATE_LIMITED:
+        if failure.may_clear:
             self._actions.add("retried")
         elif failure.kind == Kind.OVERFLOW and self._run.rules.context.on_overflow == "trim":
             self._actions.add("trimmed", "context.on_overflow")

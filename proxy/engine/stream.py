@@ -6,10 +6,11 @@ from contextlib import closing, suppress
 import aiohttp
 from msgspec.structs import replace
 
-from proxy.apis.sse import COMMENT, EventSplitter, EventTooLarge, event_data, is_keep_alive
+from proxy.apis.sse import COMMENT, EventSplitter, EventTooLarge, event_data
 from proxy.core.clock import Clock
 from proxy.core.errors import CallError, Stopped
 from proxy.core.json import MAX_BODY_BYTES, Json, parse_reply
+from proxy.engine import keep_alives
 from proxy.engine.interrupts import Overdue, Watch
 from proxy.engine.services import Client, Order, Received
 from proxy.guards.runaway import RUNAWAY, RunawayWatch
@@ -27,7 +28,7 @@ class Stream:
     def __init__(self, order: Order, response: aiohttp.ClientResponse, watch: Watch, clock: Clock) -> None:
         self._order, self._response, self._watch, self._clock = order, response, watch, clock
         self._reader = order.request.api.stream_reader(order.request, order.sending)
-        self._splitter = EventSplitter()
+        self._splitter, self._time = EventSplitter(), asyncio.get_running_loop().time
         self._unsent: list[bytes] = []
         self._unsent_bytes = self._sifted = 0  # so many of the unsent events are known to be no keep-alives
         self._ending: list[bytes] = []  # the provider's error, and what follows it
@@ -52,11 +53,14 @@ class Stream:
         return await self.read_rest()
 
     async def relay(self, to: Client) -> Received:
+        written_at = self._time()
         try:
             with self._watch.during(self._order.timeouts.idle):
                 while not self._reader.finished:
-                    if self._unsent:
-                        await to.write(self._take())
+                    # A keep-alive of one line makes no whole event, so a comment goes in its place.
+                    if self._unsent or self._time() - written_at > keep_alives.QUIET_SECONDS:
+                        await to.write(self._take() or COMMENT)
+                        written_at = self._time()
                     await self._read()
                     self._watch.extend()
         except Overdue:
@@ -105,7 +109,7 @@ class Stream:
 
     def _take_keep_alives(self) -> bytes:
         """Events that name this reply stay back, as clients reject a stream in which a retry names another."""
-        fresh = self._unsent[self._sifted :]
+        fresh, is_keep_alive = self._unsent[self._sifted :], self._reader.is_keep_alive
         self._unsent[self._sifted :] = [event for event in fresh if not is_keep_alive(event)]
         taken = b"".join([event for event in fresh if is_keep_alive(event)])
         self._sifted, self._unsent_bytes = len(self._unsent), self._unsent_bytes - len(taken)
@@ -113,9 +117,10 @@ class Stream:
 
     async def _read_tail(self, seconds: float) -> bool:
         """The reply is complete by now, whatever else happens. False if more may still come."""
+        end, idle = self._time() + seconds, self._order.timeouts.idle or seconds
         try:
-            with self._watch.during(min(seconds, self._order.timeouts.idle or seconds), outlives_client=True):
-                while not self._is_over:
+            while not self._is_over:
+                with self._watch.during(min(idle, end - self._time()), outlives_client=True):
                     await self._read()
         except (Overdue, CallError) as trouble:
             return self._reader.ended or not isinstance(trouble, Overdue)

@@ -64,7 +64,7 @@ class Tries:
         key, retries = (deployment, failure.kind == Kind.RATE_LIMITED), self._retries
         count = self._failed[key] = self._failed.get(key, 0) + 1
         wait = backoff(count, failure.retry_after, retries, self._health.random)
-        if failure.kind == Kind.RATE_LIMITED:
+        if failure.may_clear and failure.kind == Kind.RATE_LIMITED:
             wait = failure.retry_after or max(0.01, wait)
             # After a longer pause, later callers had better hear this from the provider than wait for it.
             if wait <= self._longest_pause:

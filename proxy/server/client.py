@@ -79,7 +79,7 @@ class HttpClient(Client):
 
     def keep_alive(self, outcome: Outcome, model: str, events: bytes) -> None:
         if self._heartbeat is None:
-            self._stream, self.is_kept_alive = _new_stream(outcome, model, 200), True
+            self._stream = _new_stream(outcome, model, 200)
             self._heartbeat = Heartbeat(self.http, self._stream)
         self._heartbeat.send(self.settings.scrubbed(events))
 
@@ -109,6 +109,7 @@ class HttpClient(Client):
     async def flush(self, outcome: Outcome) -> None:
         assert self._stream
         await self._write_last(self._stream.write, outcome.body, outcome)
+        self._heartbeat = Heartbeat(self.http, self._stream)
 
     async def finish(self, outcome: Outcome) -> None:
         response = await self.respond(outcome)

@@ -1,4 +1,4 @@
-"""Keeping a client's stream alive until its reply begins, through any retries and waits of ours."""
+"""Keeping a client's open stream alive while no reply flows: through retries and waits of ours, or for late usage."""
 
 import asyncio
 from contextlib import suppress
@@ -9,6 +9,8 @@ from proxy.apis import sse
 from proxy.engine import keep_alives
 
 _MOST_UNSENT_BYTES = 65_536  # for a client that isn't reading
+# Codex's idle timeout counts only events. Others can't be sent this one: SDKs reject any event ahead of a response.
+_FOR_CODEX = sse.event({"type": "keepalive"}, "keepalive")
 
 
 class Heartbeat:
@@ -32,10 +34,11 @@ class Heartbeat:
         return events
 
     async def _beat(self, http: web.BaseRequest, stream: web.StreamResponse) -> None:
+        is_codex = http.path.endswith("/responses") and http.headers.get("User-Agent", "").lower().startswith("codex")
         with suppress(ConnectionError):  # the call hears from the server that its client has left
             await stream.prepare(http)
             while True:
-                await stream.write(self._take() or sse.COMMENT)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(keep_alives.QUIET_SECONDS):
                         await self._has_news.wait()
+                await stream.write((self._take() or sse.COMMENT) + _FOR_CODEX * is_codex)

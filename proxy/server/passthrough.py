@@ -27,6 +27,7 @@ from proxy.runs.state import pack, unpack_prompt
 from proxy.server.client import HttpClient, read_body
 from proxy.server.runtime import Runtime
 from proxy.upstream import client
+from proxy.upstream.failures import Failure, Kind
 
 _FREE = re.compile(
     r"GET /models(/.+)?|POST /moderations|(GET|POST|DELETE) /files(/[^/]+(/content)?)?"
@@ -118,7 +119,9 @@ async def _exchange(
             )
             outcome = replace(outcome, headers=response.headers)
             if response.status >= 300 or "json" in response.content_type:
-                return replace(outcome, body=await client.read_body(response) or b""), response.status
+                if (whole := await client.read_body(response)) is None:
+                    raise Failure(Kind.BROKEN, 502, "The upstream's reply is larger than 64 MB.")
+                return replace(outcome, body=whole), response.status
         await caller_end.start_stream(outcome, "", response.status)
         with ExitStack() as unfinished, watch.during(timeouts.idle):
             unfinished.callback(caller_end.abort)  # so that half a file is not taken for a whole one

@@ -44,7 +44,7 @@ class Failure(CallError):
         self.text = text  # the whole error in lower case, to look for causes in
         self.original: Json | None = None  # the provider's error object
         self.events = b""  # if it came in a stream: what the client has not seen of that, up to its end
-        self.may_clear = kind in TRANSIENT  # on another try at the same deployment
+        self.may_clear = kind in TRANSIENT or kind == Kind.RATE_LIMITED  # on another try at the same deployment
         self.timed_out = kind == Kind.TIMEOUT  # by a timeout of the caller's
 
     @property
@@ -72,7 +72,7 @@ _STATUS_BY_NAME = {
     "overloaded": 529,
     "authentication": 401,
     "permission": 403,
-    "invalid|policy|content_filter": 400,
+    "invalid|bad_?request|policy|content_filter|image|unsupported|not_?found|too_large": 400,
     "server|internal|api_?error|time_?out|timed_out|unavailable|capacity|busy|stream|provider|connect|network": 502,
 }
 _NEVER_CLEARS = (501, 505)
@@ -95,26 +95,28 @@ def from_response(status: int, raw: bytes, headers: Mapping[str, str], now: floa
 
 
 def from_error_in_reply(error: Json, now: float, headers: Mapping[str, str] | None = None) -> Failure:
-    """Under status 200, so generation had begun and may be billed."""
-    failure = _classify(_status_of(error), error, {}, now, encode({"error": error}), began=True)
+    """Under status 200, so generation may have begun. Only a refusal that we know is taken to be free."""
+    status = _status_of(error)
+    # Providers keep adding reasons to refuse, so a name that we don't know is final.
+    failure = _classify(status or 400, error, {}, now, encode({"error": error}))
     failure.original, failure.headers = error, headers or {}
+    if failure.kind in TRANSIENT or (status is None and failure.kind == Kind.REFUSED):
+        failure.billing = "estimate"
     return failure
 
 
-def _status_of(error: Json) -> int:
-    """Providers keep adding reasons to refuse, so a name that we don't know is final. No name at all is a fault."""
+def _status_of(error: Json) -> int | None:
+    """That its code or type stands for. An error with no name at all is a fault of the server."""
     given = (error.get(field) for field in ("code", "status", "status_code", "type"))
     names = [str(name)[:100].lower() for name in given if type(name) in (str, int)]
     if status := next((name for name in names if re.fullmatch("[45][0-9][0-9]", name)), None):
         return int(status)
     words = " ".join(name for name in names if re.search("[a-z]", name) and not re.match("error$|unknown", name))
-    unknown = 400 if words or _OVERFLOW.search(as_json_text(error.get("message"))[:8000].lower()) else 502
+    unknown = None if words or _OVERFLOW.search(as_json_text(error.get("message"))[:8000].lower()) else 502
     return next((status for pattern, status in _STATUS_BY_NAME.items() if re.search(pattern, words)), unknown)
 
 
-def _classify(
-    status: int, error: Json, headers: Mapping[str, str], now: float, body: bytes | None = None, *, began: bool = False
-) -> Failure:
+def _classify(status: int, error: Json, headers: Mapping[str, str], now: float, body: bytes | None) -> Failure:
     text = as_json_text(error)[:8000].lower()
     wait = _asked_wait(headers, error, text, now) if status in (402, 408, 409, 429) or status >= 500 else None
     if status == 402:
@@ -131,9 +133,8 @@ def _classify(
         kind = Kind.SERVER_ERROR
     else:
         kind = Kind.QUOTA if status == 400 and re.search("usage limits|credit balance", text) else Kind.REFUSED
-    billing: Billing = "estimate" if began and kind in TRANSIENT else "nothing"
     message = as_json_text(error.get("message"))[:2000]
-    failure = Failure(kind, status, message, billing=billing, body=body, headers=headers, wait=wait, text=text)
+    failure = Failure(kind, status, message, body=body, headers=headers, wait=wait, text=text)
     failure.may_clear &= status not in _NEVER_CLEARS and headers.get("x-should-retry") != "false"
     return failure
 

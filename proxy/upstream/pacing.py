@@ -112,7 +112,7 @@ class RateGate(Gate):
     call that waited its turn, so that call is not put off.
     """
 
-    MOST_BORROWED_SECONDS = 6
+    MOST_BORROWED_SECONDS = 3  # in each gap. The last gap's may still be owed, which makes a tenth of a minute
     SMALL_SHARE = 0.25  # of the gap that is left
 
     def __init__(self, clock: Clock, rate: Rate) -> None:
@@ -144,7 +144,10 @@ class RateGate(Gate):
     def leave(self, unused_tokens: int) -> None:
         self._open -= 1
         if self.rate.tokens_per_minute:
-            self._next_tokens -= 60 * unused_tokens / self.rate.tokens_per_minute
+            seconds = 60 * unused_tokens / self.rate.tokens_per_minute
+            repaid = min(max(0, seconds), self._borrowed)  # first, so that more small calls may pass
+            self._borrowed -= repaid
+            self._next_tokens -= seconds - repaid
         self._wake(anew=True)
 
 

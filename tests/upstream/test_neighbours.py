@@ -22,8 +22,8 @@ async def test_one_agents_short_timeouts_open_the_breaker_for_it_alone(start, pr
     provider.brain = only_big(hang)
 
     def hasty(number):
-        headers = {"x-loopfuse-agent": "hasty"}
-        return proxy.chat(f"Task {number}", key=f"sk-{number % 2}", headers=headers, stream=True, max_tokens=9)
+        path = "/agents/hasty/v1/chat/completions"
+        return proxy.chat(f"Task {number}", key=f"sk-{number % 2}", path=path, stream=True, max_tokens=9)
 
     await asyncio.gather(*map(hasty, range(10)))
     provider.brain = Say()
@@ -78,6 +78,15 @@ async def test_a_small_call_does_not_wait_out_a_large_output_limit(start, provid
     await until(lambda: provider.open == 2)
     provider.go.set()
     assert ((await large).status, (await small).status, clock.time) == (200, 200, 0)
+
+
+def test_small_calls_borrow_only_what_they_use(clock):
+    gate = RateGate(clock, Rate(tokens_per_minute=60_000))
+    assert gate.try_enter(50_000)
+    for _ in range(50):
+        assert gate.try_enter(1000)
+        gate.leave(unused_tokens=980)
+    assert [gate.try_enter(900) for _ in range(3)] == [True, True, False]
 
 
 async def test_small_calls_neither_starve_a_large_one_nor_beat_the_rate(clock):

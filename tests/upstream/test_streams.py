@@ -9,7 +9,7 @@ from aiohttp import web
 
 from proxy.engine import keep_alives
 from tests.support.agents import AGENTS, ERRORS
-from tests.support.provider import Say, Written, error, sse
+from tests.support.provider import Say, Written, error, hang, sse
 from tests.support.proxies import until, user
 
 APIS = ["chat", "responses", "messages"]
@@ -147,6 +147,46 @@ async def test_an_open_stream_is_kept_alive_while_a_retry_is_silent(start, provi
     assert (await proxy.metric("held_usd"), proxy.logged()[-1]["outcome"]) == (0, "abandoned")
 
 
+async def test_the_quiet_time_is_counted_over_all_attempts(start, provider, monkeypatch):
+    monkeypatch.setattr(keep_alives, "QUIET_SECONDS", 0.5)
+    proxy, opened = await start("retries: {attempts: 40, base_delay: 0}"), asyncio.Event()
+    brief = streaming(*[COMMENT] * 3, failing("chat", OVERLOADED))
+    provider.brain = lambda seen: Say("At last") if opened.is_set() else brief(seen)
+    assert await final_text(proxy.url, "chat", opened) == "At last"
+
+
+@pytest.mark.parametrize("name", ["ping", "keepalive"])
+async def test_no_event_goes_ahead_of_a_response(start, provider, soon, name):
+    opened, (first, _, rest) = asyncio.Event(), events("responses")
+    provider.brain = streaming(first, (sse({"type": name}, "responses"), opened.is_set), *rest)
+    assert await final_text((await start()).url, "responses", opened) == "Hello there"
+
+
+async def test_codex_is_kept_alive_with_events(start, provider, soon):
+    proxy, opened, (first, alive, rest) = await start(), asyncio.Event(), events("responses")
+    provider.brain = streaming(first, (alive, opened.is_set), *rest)
+    url, headers = proxy.url + PATHS["responses"], {"User-Agent": "codex_exec/0.177.3"}
+    async with asyncio.timeout(10), proxy.http.post(url, json=body_for("responses"), headers=headers) as response:
+        await response.content.readuntil(b'data: {"type":"keepalive"}\n\n')
+        opened.set()
+        assert (await response.read()).endswith(b"".join(rest))
+
+
+@pytest.mark.parametrize(
+    ("after", "alive"), [(1, b": one line\n"), (-2, COMMENT)], ids=["in mid-reply", "before usage"]
+)
+async def test_keep_alives_that_are_not_relayed_at_once_still_show_life(start, provider, soon, after, alive):
+    proxy, heard = await start("timeouts: {idle: 0.5s}"), asyncio.Event()
+    reply = Written("big", "Hello there", [], 10, 5, 0, False).chat_events(True)
+    first, *rest = [data if isinstance(data, bytes) else sse(data) for _, data in reply]
+    provider.brain = streaming(first, *rest[:after], (alive, times(70)), (alive, heard.is_set), *rest[after:])
+    async with asyncio.timeout(10), proxy.http.post(proxy.url + PATHS["chat"], json=body_for("chat")) as response:
+        await response.content.readuntil(b": keep-alive\n\n")
+        heard.set()
+        assert (await response.read()).endswith(DONE)
+    assert await proxy.spent() == 10 * 8000 + 5 * 40_000
+
+
 async def test_relayed_keep_alives_put_off_no_deadline(start, provider, soon):
     provider.brain = streaming((PING, lambda: False))
     answer = await ask(await start("timeouts: {reply_start: 0.5s}"), "messages")
@@ -188,6 +228,20 @@ async def test_a_final_error_in_a_stream_arrives_as_it_was_sent_after_one_free_t
     assert (len(provider.seen), await proxy.spent()) == (len(FINAL), 0)
 
 
+async def test_an_unknown_error_in_a_stream_is_final_but_not_free(start, provider):
+    stream = events("responses")[0] + failing("responses", {"code": "a_new_reason", "message": "No."})
+    provider.brain, proxy = streaming(stream), await start()
+    assert ((await ask(proxy, "responses")).raw, len(provider.seen)) == (stream, 1)
+    assert await proxy.spent() > 0
+
+
+async def test_a_gateways_chat_error_in_a_messages_stream_is_raised(start, provider):
+    provider.brain = streaming(events("messages")[0], failing("chat", FINAL[0]))
+    with pytest.raises(ERRORS, match="Too long"):
+        await final_text((await start()).url, "messages", asyncio.Event())
+    assert len(provider.seen) == 1
+
+
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize(("content", "tries"), [(0, 3), (3, 1)])
 async def test_a_passing_error_is_retried_until_content_and_keeps_its_name(start, provider, api, content, tries):
@@ -209,6 +263,8 @@ async def test_response_failed_still_follows_an_error_event(start, provider, con
     "chunk",
     [
         {"choices": [], "x_groq": {"error": "Over capacity"}},
+        {"object": "error", "message": "Over capacity"},
+        [{"error": {"code": 503, "message": "Over capacity"}}],
         {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}], "error": {"message": "Over capacity"}},
     ],
 )
@@ -227,11 +283,24 @@ async def test_an_error_in_a_plain_200_keeps_its_body(start, provider):
 
 @pytest.mark.parametrize(
     ("trouble", "tries"),
-    [(error(409), 3), (error(400, x_should_retry="true"), 3), (error(500, x_should_retry="false"), 1), (error(501), 1)],
+    [
+        (error(409), 3),
+        (error(400, x_should_retry="true"), 3),
+        (error(500, x_should_retry="false"), 1),
+        (error(429, x_should_retry="false"), 1),
+        (error(501), 1),
+    ],
 )
 async def test_what_the_sdks_would_retry_is_retried(start, provider, trouble, tries):
     provider.brain = trouble
     assert ((await (await start()).chat()).raw, len(provider.seen)) == (trouble(None).body, tries)
+
+
+async def test_the_sdk_may_retry_a_route_that_we_only_pass_through(start, provider):
+    proxy = await start("timeouts: {reply_start: 0.5s}")
+    provider.script.append(hang)
+    async with AGENTS["chat"](proxy.url, max_retries=1).client as client:
+        assert ((await client.models.list()).data, len(provider.seen)) == ([], 2)
 
 
 def calling(arguments):
