@@ -19,9 +19,10 @@ THREADS_READ = 2000
 class LedgerUnavailable(Refusal):
     """Passing trouble. The operation may or may not have happened."""
 
-    def __init__(self) -> None:
+    def __init__(self, cause: Exception) -> None:
         message = "loopfuse can't reach its ledger, so it can't keep to its caps. Try again shortly."
         super().__init__("ledger_unavailable", message, limit="on_ledger_failure", status=503, retry_after=2)
+        self.why = str(cause) or "it did not answer"  # for the operator, never for a caller
 
 
 class LedgerUnusable(Exception):

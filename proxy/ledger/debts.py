@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -12,6 +12,8 @@ from proxy.ledger.contract import Ledger, LedgerUnavailable, Save, Settlement
 
 MOST_OWED = 200_000  # unrecorded calls; as many saves
 _BATCH = 200
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 @dataclass(slots=True)
@@ -19,6 +21,21 @@ class Debt:
     request: HoldRequest
     settlement: Settlement
     losses: int | None  # the ledger's, when it was asked for the hold. None: it has no hold for this
+
+
+async def _pay(owed: dict[K, V], write: Callable[[V], Awaitable[object]]) -> None:
+    keys = list(owed)
+    for start in range(0, len(keys), _BATCH):
+        batch = keys[start : start + _BATCH]
+        results = await asyncio.gather(*(write(owed[key]) for key in batch), return_exceptions=True)
+        ended = [key for key, result in zip(batch, results, strict=True) if not isinstance(result, LedgerUnavailable)]
+        for key in ended:  # one that met a bug too, or it would meet it for ever
+            del owed[key]
+        for result in results:
+            if isinstance(result, Exception) and not isinstance(result, LedgerUnavailable):
+                raise result
+        if not ended:
+            return
 
 
 class Debts:
@@ -47,29 +64,17 @@ class Debts:
 
     async def pay(self) -> None:
         """Pays what is owed now, many to a trip. A write that fails stays owed, and holds up no other."""
-        writes: list[Callable[[], Awaitable[None]]] = [partial(self._settle, id) for id in self.by_hold]
-        writes += [partial(self._save, key) for key in self._saves]
-        for start in range(0, len(writes), _BATCH):
-            batch = [write() for write in writes[start : start + _BATCH]]
-            errors = [error for error in await asyncio.gather(*batch, return_exceptions=True) if error]
-            if bug := next((error for error in errors if not isinstance(error, LedgerUnavailable)), None):
-                raise bug
-            if len(errors) == _BATCH:
-                return
+        await _pay(self.by_hold, self._settle)
+        await _pay(self._saves, self._ledger.save)
 
-    async def _settle(self, id: str) -> None:
+    async def _settle(self, debt: Debt) -> None:
         """The hold and its settlement take a trip each: together they could not be repeated safely."""
-        ledger, debt = self._ledger, self.by_hold[id]
+        ledger = self._ledger
         while True:
             if debt.losses is None:
                 losses = ledger.losses
                 await ledger.hold(replace(uncapped(debt.request), input_nanousd=0, input_tokens=0, least=0, most=0))
                 debt.losses = losses
             if await ledger.settle(debt.settlement) or debt.losses == ledger.losses:
-                break
+                return
             debt.losses = None  # the hold went with the ledger's loss
-        del self.by_hold[id]
-
-    async def _save(self, key: int) -> None:
-        await self._ledger.save(self._saves[key])
-        del self._saves[key]

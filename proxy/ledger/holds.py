@@ -39,6 +39,7 @@ class Holds:
         self.ledger = ledger
         self.held_nanousd = 0
         self.is_reachable = True
+        self.trouble = ""  # why the last upkeep failed
         self.lines = Lines()
         self.debts = Debts(ledger)
         self._asked: set[str] = set()  # holds from when the ledger is asked for them until it has answered their end
@@ -124,10 +125,11 @@ class Holds:
         async with self._one_upkeep:
             try:
                 charged = await self.ledger.upkeep()
-            except LedgerUnavailable:
-                self.is_reachable = False
+            except LedgerUnavailable as error:
+                self.is_reachable, self.trouble = False, error.why
                 return 0
-            self.is_reachable = True  # before the debts are paid: calls that go round the ledger only add to them
+            # Before the debts are paid: calls that go round the ledger only add to them.
+            self.is_reachable, self.trouble = True, ""
             await self.debts.pay()
             if (losses := self.ledger.losses) > self._reconciled:
                 with suppress(LedgerUnavailable):

@@ -47,6 +47,12 @@ local function save_balance(account, b)
   expire(key, b[6] > 0 and math.max(b[7], now + 7 * 86400) or b[7])
 end
 
+-- A budget's accounts, by their spend.
+local function index_account(account, b)
+  local prefix = string.match(account, '^b/.*/')
+  if prefix then add_to_index(P .. 'in:' .. prefix, int(b[1]), account, b[7]) end
+end
+
 local function shown(b) return {unpack(b, 1, 6)} end
 
 local function output_room(r, limit, b)
@@ -214,8 +220,7 @@ local function add(account, changes)
   if b[7] == 0 then return end
   for i, change in ipairs(changes) do b[i] = math.max(0, b[i] + change) end
   save_balance(account, b)
-  local prefix = string.match(account, '^b/.*/')
-  if prefix then add_to_index(P .. 'in:' .. prefix, int(b[1]), account, b[7]) end
+  index_account(account, b)
 end
 
 -- A hold: accounts, nanousd, tokens, period, total, output tokens, and the nanousd and tokens to charge if it is lost.
@@ -303,9 +308,10 @@ function operations.hold()
   end
   local nanousd, tokens, accounts = r.input_nanousd + granted * r.nanousd_per_token, r.input_tokens + granted * r.choices, {}
   for i, limit in ipairs(r.limits) do
-    local b = balances[i]
+    local b, is_new = balances[i], balances[i][7] == 0
     b[4], b[5], b[6], b[7] = b[4] + nanousd, b[5] + tokens, b[6] + 1, limit.expires_at
     save_balance(limit.account, b)
+    if is_new then index_account(limit.account, b) end
     accounts[i] = limit.account
   end
   local lost = given(r.if_lost) or {nanousd, tokens}

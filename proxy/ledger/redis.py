@@ -73,8 +73,8 @@ class RedisLedger(Ledger):
                 self._is_open = True
                 return await self._settings_warnings()
         except (RedisError, OSError, LedgerUnavailable) as error:
-            cause = error.__cause__ or error
-            raise LedgerUnusable(f"can't use Redis as the ledger: {str(cause) or 'it did not answer'}") from None
+            why = (error if isinstance(error, LedgerUnavailable) else LedgerUnavailable(error)).why
+            raise LedgerUnusable(f"can't use Redis as the ledger: {why}") from None
 
     async def _settings_warnings(self) -> list[str]:
         wanted = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}

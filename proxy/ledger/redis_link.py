@@ -29,8 +29,7 @@ class _Queued(NamedTuple):
 
     def fail(self, cause: Exception) -> None:
         if not self.future.done():
-            self.future.set_exception(error := LedgerUnavailable())
-            error.__cause__ = cause
+            self.future.set_exception(LedgerUnavailable(cause))
 
 
 class RedisLink:
@@ -64,8 +63,8 @@ class RedisLink:
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 return await command
-        except (RedisError, OSError):
-            raise LedgerUnavailable() from None
+        except (RedisError, OSError) as error:
+            raise LedgerUnavailable(error) from None
 
     async def _send_all(self) -> None:
         try:

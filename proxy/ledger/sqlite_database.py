@@ -12,7 +12,7 @@ from proxy.ledger.sqlite_format import migrate
 
 LOCK_PATIENCE_SECONDS = 2
 T = TypeVar("T")
-_Write = tuple[Callable[..., Any], tuple[Any, ...], "asyncio.Future[Any]"]
+Write = tuple[Callable[..., Any], tuple[Any, ...], "asyncio.Future[Any]"]
 
 
 def _is_locked(error: sqlite3.Error) -> bool:
@@ -25,7 +25,7 @@ class Database:
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db, self.accounts = db, Accounts(db)
         self.losses = 0
-        self._queue: list[_Write] = []
+        self._queue: list[Write] = []
         self._locked_since: float | None = None
 
     def execute(self, sql: str, parameters: Any = ()) -> sqlite3.Cursor:
@@ -49,11 +49,11 @@ class Database:
         else:
             for write in batch:
                 # Where the fault is not the file's, it is one write's, and must not fail the others.
-                fault = LedgerUnavailable() if isinstance(error, sqlite3.OperationalError) else self._transact([write])
+                fault = error if isinstance(error, sqlite3.OperationalError) else self._transact([write])
                 if fault and not write[2].done():
-                    write[2].set_exception(LedgerUnavailable() if isinstance(fault, sqlite3.Error) else fault)
+                    write[2].set_exception(LedgerUnavailable(fault) if isinstance(fault, sqlite3.Error) else fault)
 
-    def _transact(self, batch: list[_Write]) -> Exception | None:
+    def _transact(self, batch: list[Write]) -> Exception | None:
         try:
             self._begin()
             results = [operation(*arguments) for operation, arguments, _ in batch]

@@ -5,11 +5,12 @@ import secrets
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from proxy.ledger.contract import LedgerUnavailable, LedgerUnusable
-from proxy.ledger.sqlite_database import Database
+from proxy.ledger.sqlite_database import Database, Write
 from proxy.ledger.sqlite_opening import OpenFile
 
 _WRITERS_KEPT_SECONDS = 30 * 86400
@@ -27,13 +28,18 @@ class SqliteFile(Database):
         self._file = OpenFile(path)
         super().__init__(self._file.writer)
         self._name, self._commits = secrets.token_hex(8), 0
-        self._is_gone = self._has_lost = self._has_made_room = False
+        self._is_closed = self._has_lost = self._has_made_room = False
         self._read_thread, self._checkpoint_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
+    def _transact(self, batch: list[Write]) -> Exception | None:
+        if not self._is_closed:
+            return super()._transact(batch)
+        error = sqlite3.OperationalError("the file is being opened again")
+        error.sqlite_errorcode = sqlite3.SQLITE_BUSY  # so writes wait, as for a lock
+        return error
+
     def _begin(self) -> None:
-        """The file counts this proxy's commits, so one that was restored from a backup has too few."""
-        if self._is_gone:
-            raise sqlite3.OperationalError("the file is gone")
+        """The file counts this proxy's commits, so a new one, or one restored from a backup, has too few."""
         super()._begin()
         now, count = time.time(), "UPDATE writers SET commits = ?1 + 1, at = ?2 WHERE key = ?3 AND commits >= ?1"
         is_counted = self.execute(count, (self._commits, now, self._name)).rowcount
@@ -59,20 +65,18 @@ class SqliteFile(Database):
 
     async def follow_path(self) -> None:
         """If the file was deleted or replaced, goes on with what a restart would find."""
-        if not self._is_gone:
-            if self._file.is_at(self._path):
-                return
-            self._is_gone, self._commits = True, 0
-            self.losses += 1
-        old, loop = self._file, asyncio.get_running_loop()
-        try:
-            self._file = await loop.run_in_executor(self._checkpoint_thread, OpenFile, self._path, old)
-        except LedgerUnusable as error:
-            raise LedgerUnavailable() from error
-        self.db = self.accounts.db = self._file.writer
-        self._is_gone = False
-        await self._start_checkpoint()  # by now that thread has done with the old file
-        await loop.run_in_executor(self._read_thread, old.close)
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, self._read_thread)  # so no read is under way
+        if not self._is_closed and not self._file.is_at(self._path):
+            self._is_closed = True
+            await self._start_checkpoint()  # a file that was moved away is left whole
+            await in_thread(self._file.abandon)
+        if self._is_closed:
+            try:
+                self._file = await in_thread(OpenFile, self._path)
+            except LedgerUnusable as error:
+                raise LedgerUnavailable(error) from None
+            self.db = self.accounts.db = self._file.writer
+            self._is_closed = False
 
     async def read(self, sql: str, parameters: Any = ()) -> list[Any]:
         def run() -> list[Any]:
@@ -80,8 +84,8 @@ class SqliteFile(Database):
 
         try:
             return await asyncio.get_running_loop().run_in_executor(self._read_thread, run)
-        except sqlite3.Error:
-            raise LedgerUnavailable() from None
+        except sqlite3.Error as error:
+            raise LedgerUnavailable(error) from None
 
     async def checkpoint(self) -> None:
         await self._start_checkpoint()

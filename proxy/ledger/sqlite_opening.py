@@ -3,12 +3,15 @@
 import fcntl
 import os
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from proxy.ledger.contract import LedgerUnusable
 from proxy.ledger.sqlite_format import APPLICATION_ID, MIGRATIONS, migrate
+
+_TURN_PATIENCE_SECONDS = 5
 
 
 def _connect(path: Path, timeout: float) -> sqlite3.Connection:
@@ -45,11 +48,15 @@ def _end_leases_if_alone(path: Path) -> None:
 @contextmanager
 def _in_turn(folder: Path) -> Iterator[None]:
     """The folder is locked, since the file may be missing and a lock file could be deleted with it."""
-    folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         with suppress(OSError):  # not every file system can
             stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            deadline = time.monotonic() + _TURN_PATIENCE_SECONDS  # the holder may be frozen, or another program
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.005)
         yield
 
 
@@ -64,12 +71,11 @@ def _identity(path: Path) -> tuple[int, int] | None:
 class OpenFile:
     """The connections to one file, which stay with it even if its path comes to name another."""
 
-    def __init__(self, path: Path, replaces: "OpenFile | None" = None) -> None:
+    def __init__(self, path: Path) -> None:
         try:
             self._path = path.resolve()  # SQLite keeps its log beside a link's target
+            self._path.parent.mkdir(parents=True, exist_ok=True)
             with _in_turn(self._path.parent), ExitStack() as opened:
-                if replaces:
-                    replaces._remove_log()
                 self._open(path, opened)
                 self.close = opened.pop_all().close
         except (sqlite3.OperationalError, OSError) as error:
@@ -81,10 +87,13 @@ class OpenFile:
             ) from None
 
     def _open(self, path: Path, opened: ExitStack) -> None:
+        log = Path(f"{self._path}-wal"), Path(f"{self._path}-shm")
         if path.exists():
             _inspect(path)
             _end_leases_if_alone(path)
         else:
+            for name in log:  # another proxy may still be using them, with the file that was deleted
+                name.unlink(missing_ok=True)
             path.touch(0o600)
         self.writer, self.reader, self._gate, self._checkpointer = (
             opened.enter_context(closing(_connect(path, timeout))) for timeout in (5, 1, 0.25, 0.05)
@@ -98,19 +107,21 @@ class OpenFile:
         for connection in (self.reader, self._gate, self._checkpointer):
             connection.execute("SELECT 1 FROM paused").fetchall()
         self._identity = _identity(path)
-        self._log = {name: _identity(name) for name in (Path(f"{self._path}-wal"), Path(f"{self._path}-shm"))}
-        self._wal = opened.enter_context(Path(f"{self._path}-wal").open("rb"))
+        self._log = {name: _identity(name) for name in log}
+        self._wal = opened.enter_context(log[0].open("rb"))
 
     def is_at(self, path: Path) -> bool:
         with suppress(OSError):  # a folder that can't be read just now proves nothing
             return _identity(path) == self._identity
         return True
 
-    def _remove_log(self) -> None:
-        """SQLite would apply it to the file that has taken this one's place."""
-        for name, identity in self._log.items():
-            if _identity(self._path) != self._identity and _identity(name) == identity:
-                name.unlink(missing_ok=True)
+    def abandon(self) -> None:
+        """Closes it and removes its log, which SQLite would apply to the file that has taken its place."""
+        with _in_turn(self._path.parent), suppress(OSError):
+            for name, identity in self._log.items():
+                if not self.is_at(self._path) and _identity(name) == identity:
+                    name.unlink(missing_ok=True)
+        self.close()
 
     def checkpoint(self) -> None:
         """Holds the write lock meanwhile, which binds other processes too.

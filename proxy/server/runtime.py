@@ -40,7 +40,7 @@ class Runtime:
         )  # fmt: skip
         self.calls: dict[asyncio.Task[None], Watch] = {}
         self.is_draining = False
-        self._was_reachable = True
+        self._was_away = False
         self._losses = self._dropped = 0  # those that were reported
         self._chores: list[asyncio.Task[None]] = []
         self._closing = asyncio.Event()
@@ -89,11 +89,11 @@ class Runtime:
             when = "a proxy died or the ledger lost data"
             self.log.say("warning", f"charged an estimated {dollars(charged)} for calls that were open when {when}")
         self._report_losses()
-        was_reachable, self._was_reachable = self._was_reachable, holds.is_reachable
-        if holds.is_reachable != was_reachable:
-            self.log.say(
-                *(("info", "the ledger is back") if holds.is_reachable else ("error", "the ledger is unavailable"))
-            )
+        was_away, self._was_away = self._was_away, bool(holds.trouble)
+        if holds.trouble and not was_away:
+            self.log.say("error", f"the ledger is unavailable: {holds.trouble}")
+        elif was_away and not holds.trouble:
+            self.log.say("info", "the ledger is back")
         if holds.is_reachable:
             with suppress(LedgerUnavailable):
                 await self.observer.history.flush(self.ledger)
