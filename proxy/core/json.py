@@ -65,7 +65,7 @@ def split_request(raw: bytes) -> dict[str, Raw]:
     if values > MAX_VALUES:
         raise _too_large(f"{MAX_VALUES:,} keys and values")
     try:
-        if not raw.startswith(b"{") and memoryview(decode(raw, _skip))[:1] != b"{":
+        if not raw.startswith(b"{") and memoryview(decode(raw, _skip))[0] != ord("{"):
             raise bad_request("The request body must be a JSON object.", "invalid_type")
         parts: dict[str, Raw] = decode(raw, _split_object)
     except _UNREADABLE as error:

@@ -14,6 +14,7 @@ from proxy.budget.plan import Plan, Quote, plan_call, quote
 from proxy.budget.room import PARTS_OF_OWN_CAP, UNSPENT, HoldRequest, Limit
 from proxy.core.actions import Actions
 from proxy.core.errors import TOO_COSTLY, Refusal, Stopped, busy
+from proxy.core.offload import work_on
 from proxy.engine.interrupts import Overdue, Watch
 from proxy.engine.outcome import Outcome
 from proxy.engine.question import Prompts, Question
@@ -120,6 +121,7 @@ class Holder:
     async def _planned(self, candidates: Sequence[Deployment], attempt: Asking) -> tuple[Plan, HoldRequest]:
         """A bound of one token a byte must not lower, downgrade or refuse a call that would fit."""
         ledger = self._services.holds.ledger
+        await work_on(self._question.request.body.raw, self._prompts.of, candidates[0])  # measures it, once
         try:
             planned = self._plan(candidates, ledger.now())
             if not (planned[0].bound_by and await self._recount(candidates[0], attempt)):

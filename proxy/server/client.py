@@ -10,6 +10,7 @@ from proxy.apis.api import Api
 from proxy.apis.request import Request
 from proxy.core.errors import ClientLeft, Refusal, bad_request
 from proxy.core.json import MAX_BODY_BYTES, parse_request
+from proxy.core.offload import work_on
 from proxy.engine.interrupts import Watch
 from proxy.engine.outcome import Attempt, Outcome
 from proxy.engine.services import Client, Services
@@ -73,6 +74,9 @@ class HttpClient(Client):
     async def read(self) -> Request:
         raw = await read_body(self.http)
         self._started = self._services.clock.monotonic()
+        return await work_on(raw, self._parse, raw)
+
+    def _parse(self, raw: bytes) -> Request:
         if self.deployment and parse_request(raw).get("model") != self.deployment:  # Azure goes by the URL
             return self.api.request(parse_request(raw) | {"model": self.deployment})
         return self.api.parse(raw)

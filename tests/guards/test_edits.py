@@ -90,7 +90,9 @@ async def wander(agent, events):
         sizes = [0, 5, 60, *[400] * 3 * ("long" in events)]
         first = [MISHAPS[name] for name in MISHAPS if name in events and step > 2 and chance.random() < 0.3]
         job = None if chance.random() < 0.1 else words(agent, 1)
-        answer = await agent.step(job, words(agent, chance.choice(sizes)), count=chance.choice([1, 1, 2]), first=first[:1])
+        answer = await agent.step(
+            job, words(agent, chance.choice(sizes)), count=chance.choice([1, 1, 2]), first=first[:1]
+        )
         if answer.status != 200:
             codes.add(answer.json["error"].get("code"))
         if answer.code == "step_limit" and "Every job" not in answer.raw.decode():
@@ -262,7 +264,9 @@ async def test_a_lowered_chat_limit_takes_the_thinking_budget_with_it(start, pro
 async def test_a_claude_fallback_gets_no_field_that_it_refuses(start, provider, fields, fallback, kept):
     proxy = await start({"models": {fields["model"]: {"fallbacks": [fallback]}}, "retries": {"attempts": 1}})
     answer = await MessagesShape(proxy, provider, **fields).step("a", "done", first=[error(500)])
-    first, second = ({k: seen.body[k] for k in fields if k in seen.body and k != "max_tokens"} for seen in provider.seen)
+    first, second = (
+        {k: seen.body[k] for k in fields if k in seen.body and k != "max_tokens"} for seen in provider.seen
+    )
     assert {"fallback", "adjusted"} <= set(answer.actions)
     assert first.items() <= fields.items() and len(first) >= 3
     assert second == kept | {"model": fallback}

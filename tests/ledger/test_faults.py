@@ -162,7 +162,9 @@ class Trial:
         return {name: balances[id] for name, id in ids.items()}
 
     async def settled(self):
-        return {name for name, balance in (await self.charges()).items() if balance.nanousd == self.calls[name].cost > 0}
+        return {
+            name for name, balance in (await self.charges()).items() if balance.nanousd == self.calls[name].cost > 0
+        }
 
     async def first_has_written(self):
         with suppress(LedgerUnavailable):

@@ -256,10 +256,10 @@ async def test_a_full_redis_refuses_calls_without_growing_and_settles_open_ones(
     proxy = await start(policy)
     async with in_mid_call(proxy, provider):
         client.config_set("maxmemory", 1)
-        before = {key: client.dump(key) for key in client.keys()}
+        before = {key: client.dump(key) for key in client.scan_iter()}
         assert {(await proxy.chat(next(tasks))).code for _ in range(50)} == {"ledger_unavailable"}
         await proxy.runtime.upkeep()
-        assert {key: client.dump(key) for key in client.keys()} == before
+        assert {key: client.dump(key) for key in client.scan_iter()} == before
     assert await budget(proxy) == (provider.bill, 0)
     client.config_set("maxmemory", 0)
     await recovered(proxy)
