@@ -142,7 +142,7 @@ class Responses(ConversationApi):
             item = {"type": "function_call", "id": f"fc_{secrets.token_hex(12)}", "call_id": call.id}
             item |= {"name": call.name, "arguments": call.arguments}
         item["status"] = "completed"
-        id = next(iter(reply.references), f"resp_{secrets.token_hex(12)}")
+        id = reply.references[-1] if reply.references else f"resp_{secrets.token_hex(12)}"  # its items' ids come first
         response = {
             "id": id, "object": "response", "created_at": int(time.time()), "model": model,
             "status": "completed", "output": [item], "parallel_tool_calls": True, "tool_choice": "auto", "tools": [],

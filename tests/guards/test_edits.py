@@ -1,6 +1,7 @@
 """Whatever we do to a request, a provider that enforces the documented rules accepts it, then and at later steps."""
 
 import os
+import random
 from itertools import pairwise
 
 import pytest
@@ -20,12 +21,12 @@ async def provider(another_provider):
     return await another_provider(StrictProvider)
 
 
-def words(agent, count):
-    return " ".join("".join(agent.random.choices("abcdefghilmnoprstu", k=7)) for _ in range(count))
+def words(chance, count):
+    return " ".join("".join(chance.choices("abcdefghilmnoprstu", k=7)) for _ in range(count))
 
 
 async def work(agent, steps, size=20):
-    answers = [await agent.step(words(agent, 1), words(agent, size)) for _ in range(steps)]
+    answers = [await agent.step(words(agent.random, 1), words(agent.random, size)) for _ in range(steps)]
     assert [answer.status for answer in answers] == [200] * steps, answers[-1].raw
     return answers
 
@@ -89,9 +90,9 @@ async def wander(agent, events):
             await loop_until_nudged(agent, chance.choice([form for form in agent.forms if form != "paused"]))
         sizes = [0, 5, 60, *[400] * 3 * ("long" in events)]
         first = [MISHAPS[name] for name in MISHAPS if name in events and step > 2 and chance.random() < 0.3]
-        job = None if chance.random() < 0.1 else words(agent, 1)
+        job = None if chance.random() < 0.1 else words(agent.random, 1)
         answer = await agent.step(
-            job, words(agent, chance.choice(sizes)), count=chance.choice([1, 1, 2]), first=first[:1]
+            job, words(agent.random, chance.choice(sizes)), count=chance.choice([1, 1, 2]), first=first[:1]
         )
         if answer.status != 200:
             codes.add(answer.json["error"].get("code"))
@@ -117,10 +118,10 @@ async def test_every_edit_of_every_shape_is_valid(start, provider, edit):
 async def test_an_agent_that_obeys_a_nudge_goes_on_with_all_its_signed_thinking(start, provider, stream):
     provider.brain = lambda seen: call("status", job=str(len(seen.raw)) if NOTE in seen.text else "42")
     agent = AGENTS["messages"]((await start()).url, stream, model="claude-opus-5-5")
-    results = iter(["Built the wheel.", "Ran every test.", "Pushed an image.", "Deployed to staging.", "All green."])
+    chance = random.Random(0)
     for _ in range(12):
         await agent.step()
-        agent.answer(next(results) if NOTE in provider.seen[-1].text else "pending")
+        agent.answer(words(chance, 20) if NOTE in provider.seen[-1].text else "pending")
     assert provider.refused == []
     assert agent.headers["x-loopfuse-actions"] == "notes-kept"
     assert thinking_in(provider.seen[-1]) == [1] * 11
@@ -158,7 +159,7 @@ async def test_a_note_that_the_policy_has_reworded_costs_only_the_thinking_after
 
 async def test_a_note_that_no_model_answered_is_not_kept(start, provider):
     agent = MessagesShape(await start({"conversation": TOLD}), provider)
-    await work(agent, 2)
+    await work(agent, 3)
     assert "told" in (await agent.step("a", "done", first=[error(400)])).actions
     await work(agent, 2)
     assert provider.refused == []
@@ -169,7 +170,7 @@ async def test_shadow_mode_keeps_no_note(start, provider):
     agent = MessagesShape(await start("mode: shadow"), provider)
     for _ in range(10):
         await agent.step("42", "pending")
-    assert set(agent.actions) == {"", "would-nudged"}
+    assert set(agent.actions) == {"", "would-nudged", "would-stop"}
     assert NOTE not in provider.seen[-1].text
 
 
@@ -186,7 +187,7 @@ async def test_trimming_drops_the_thinking_that_it_spoils_and_keeps_what_is_writ
 async def test_a_paused_turn_does_not_get_its_spoilt_thinking_back(start, provider):
     agent = MessagesShape(await start("context: {max_messages: 7, keep_steps: 1}"), provider)
     for form in ("", "", "", "paused", "", "", "paused", "", ""):
-        assert (await agent.step(words(agent, 1), "done", form=form)).status == 200
+        assert (await agent.step(words(agent.random, 1), "done", form=form)).status == 200
     assert provider.refused == []
 
 

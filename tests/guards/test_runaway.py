@@ -30,7 +30,8 @@ REPLIES = {
 async def test_tool_calls(start, provider, path, say, is_cut):
     proxy, provider.brain = await start(), Say(say.text, say.calls, tokens=80_000)
     answer = await proxy.send("POST", f"/v1/{path}", json={"model": "big", "stream": True} | REQUESTS[path])
-    assert (answer.status, b"loop_detected" in answer.raw[-600:]) == (200, is_cut)
+    assert (b"loop_detected" in answer.raw[-600:]) == is_cut
+    assert answer.status == 200 or is_cut  # a reply that arrives in one read is cut before the stream begins
 
 
 async def test_a_runaway_reply_is_cut_while_it_streams(start, provider):

@@ -315,7 +315,7 @@ def assert_differences_are_explained(trial, charges, everyone):
         if charge in (call.cost, marked.get(call.conversation)):
             continue
         if call.charge_may_be_lost or (has_ended and call.hold_may_be_lost):
-            DOUBLES.append(charge == 2 * call.cost)
+            assert charge != 2 * call.cost, name  # a loss may take a charge away, but never counts it again
             continue
         assert has_ended, (name, charge, call.cost)
         if call.conversation in unrecorded and call.proxy in trial.stopped:
@@ -324,9 +324,6 @@ def assert_differences_are_explained(trial, charges, everyone):
             assert charge > call.cost, name
             estimates += charge
     return estimates
-
-
-DOUBLES = []
 
 
 @pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
@@ -368,4 +365,3 @@ async def test_a_minute_after_the_last_fault_all_is_well(
     calls = await asyncio.gather(*(trial.send(proxy, 10_000) for proxy in trial.proxies * 10))
     assert {call.answer.code for call in calls} == {None, "budget_exceeded"}
     assert 0.9 * CAP < spent + provider.bill - billed <= CAP
-    assert not any(DOUBLES), "DOUBLE"

@@ -8,6 +8,8 @@ from tests.support.agents import SCHEMA
 from tests.support.proxies import user
 from tests.support.strict import Act, of_type, parts
 
+MOVED_ON = "The job has left the queue, and a worker is building it."
+
 
 class ChatShape:
     path, field, model = "/v1/chat/completions", "messages", "gpt-6-luna"
@@ -35,7 +37,7 @@ class ChatShape:
         answer = await self.proxy.send("POST", self.path, json=self.body())
         self.actions += answer.actions
         if answer.status == 200:
-            self.keep(answer.json, result)
+            self.keep(answer.json, MOVED_ON if "nudged" in answer.actions else result)
             if self.random.random() < self.system_turns and self.history[-1].get("role") != "assistant":
                 self.history.append({"role": "system", "content": "Keep your replies short."})
         return answer
