@@ -129,7 +129,7 @@ def test_links_and_make_targets_exist():
     for page in PAGES:
         for path, _, anchor in re.findall(r"\]\((?!http)([^)#]+)(#([^)]+))?\)", page.read_text()):
             assert (page.parent / path).exists()
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / path).read_text().lower()
+            assert not anchor or f"#-{anchor}\n" in (page.parent / path).read_text().lower().replace(" ", "-")
     for target in re.findall(r"`(?:\w+=\w+ )?make ([\w-]+)", ALL_TEXT):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
 
