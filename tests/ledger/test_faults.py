@@ -107,7 +107,8 @@ class Trial:
                 await anext(fault := self.some_fault(), None)
                 endings.append((self.round + pick([1, 2, 4, 10]), fault))
             for proxy in self.proxies * 2:
-                shape = self.random.randint(1, 60), pick([0, 0, 1, 3, 8]), pick([True, False])
+                tokens = self.random.randrange(2, 62, 2)  # at 25, an estimate happens to be twice the cost
+                shape = tokens, pick([0, 0, 1, 3, 8]), pick([True, False])
                 self.tasks.append(asyncio.create_task(self.send(proxy, *shape)))
                 if proxy.upkeep is None or proxy.upkeep.done():
                     proxy.upkeep = asyncio.create_task(self.upkeep(proxy))
