@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Self
 
 from msgspec.structs import replace
@@ -43,7 +42,7 @@ class Holds:
         self.lines = Lines()
         self.debts = Debts(ledger)
         self._asked: set[str] = set()  # holds from when the ledger is asked for them until it has answered their end
-        self._in_use: dict[str, Hold] = {}
+        self._in_use: dict[str, tuple[Hold, int]] = {}  # with the ledger's losses when it last had the hold
         self._reconciled = 0  # of the ledger's losses
         self._one_upkeep = asyncio.Lock()
 
@@ -79,7 +78,8 @@ class Holds:
         if grant.output_tokens is None:
             return None, grant
         self._asked.add(request.id)
-        self._in_use[request.id] = hold = self._open(request, grant.output_tokens, partial(self._settle, losses))
+        hold = self._open(request, grant.output_tokens, self._settle)
+        self._in_use[request.id] = hold, losses
         return hold, grant
 
     def take_unrecorded(self, request: HoldRequest) -> Hold:
@@ -98,7 +98,7 @@ class Holds:
         self.held_nanousd += hold.nanousd
         return hold
 
-    def _settle(self, losses: int, hold: Hold, settlement: Settlement) -> None:
+    def _settle(self, hold: Hold, settlement: Settlement) -> None:
         def settled(result: asyncio.Future[object]) -> None:
             self.held_nanousd -= hold.nanousd
             self._asked.remove(settlement.hold)
@@ -109,7 +109,7 @@ class Holds:
             if self.lines.waiting:
                 self.lines.wake(limit.account for limit in hold.request.limits)
 
-        del self._in_use[settlement.hold]
+        _, losses = self._in_use.pop(settlement.hold)
         self.ledger.settle(settlement).add_done_callback(settled)
 
     async def save(self, save: Save) -> dict[str, Balance]:
@@ -136,11 +136,13 @@ class Holds:
                     estimated, unknown = await self.ledger.reconcile([*self._asked, *self.debts.by_hold])
                     charged += estimated
                     await asyncio.gather(*map(self._hold_again, unknown))
+                    self._in_use = {id: (hold, max(had, losses)) for id, (hold, had) in self._in_use.items()}
                     self._reconciled = losses
             return charged
 
     async def _hold_again(self, id: str) -> None:
-        if hold := self._in_use.get(id):
+        if id in self._in_use:
+            hold, _ = self._in_use[id]
             await self.ledger.hold(replace(uncapped(hold.request), least=hold.output_tokens, most=hold.output_tokens))
 
     def wake_all(self) -> None:

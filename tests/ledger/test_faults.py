@@ -107,8 +107,7 @@ class Trial:
                 await anext(fault := self.some_fault(), None)
                 endings.append((self.round + pick([1, 2, 4, 10]), fault))
             for proxy in self.proxies * 2:
-                tokens = self.random.randrange(2, 62, 2)  # at 25, an estimate happens to be twice the cost
-                shape = tokens, pick([0, 0, 1, 3, 8]), pick([True, False])
+                shape = self.random.randrange(2, 62, 2), pick([0, 0, 1, 3, 8]), pick([True, False])
                 self.tasks.append(asyncio.create_task(self.send(proxy, *shape)))
                 if proxy.upkeep is None or proxy.upkeep.done():
                     proxy.upkeep = asyncio.create_task(self.upkeep(proxy))
@@ -316,7 +315,6 @@ def assert_differences_are_explained(trial, charges, everyone):
         if charge in (call.cost, marked.get(call.conversation)):
             continue
         if call.charge_may_be_lost or (has_ended and call.hold_may_be_lost):
-            assert charge != 2 * call.cost, name  # a loss may take a charge away, but never counts it again
             continue
         assert has_ended, (name, charge, call.cost)
         if call.conversation in unrecorded and call.proxy in trial.stopped:

@@ -231,6 +231,21 @@ async def test_a_settlement_that_is_not_answered_counts_once(
     assert (await budget(proxy), webhook.seen) == ((provider.bill, 0), [])
 
 
+async def test_a_call_that_was_held_again_after_a_loss_counts_once(
+    behind_relay, redis_server, client, provider, policy, monkeypatch
+):
+    proxy, relay = await behind_relay(policy, redis_server)
+    with monkeypatch.context() as patch:
+        async with in_mid_call(proxy, provider):
+            client.flushall()
+            await proxy.runtime.upkeep()
+            patch.setattr(redis_link, "TIMEOUT_SECONDS", 0.1)
+            relay.fault = "lose_answers"
+    relay.fault = None
+    await recovered(proxy)
+    assert await budget(proxy) == (provider.bill, 0)
+
+
 @on_redis
 @pytest.mark.parametrize("is_noticed_in_mid_call", [True, False])
 async def test_an_emptied_redis_is_reported_and_open_calls_still_count(
