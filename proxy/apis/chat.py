@@ -8,7 +8,7 @@ from typing import Any
 from proxy.apis import sse
 from proxy.apis.api import ConversationApi, Sending, messages_of, read_content
 from proxy.apis.chat_dialects import adapt_to_dialect
-from proxy.apis.chat_replies import ChatStream, error_in, loose_text, read_calls, wants_usage
+from proxy.apis.chat_replies import ChatStream, error_in, has_other_output, loose_text, read_calls, wants_usage
 from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
 from proxy.apis.openai_usage import always_searches, read_usage
@@ -77,6 +77,7 @@ class Chat(ConversationApi):
         return Reply(
             loose_text(message.get("content")), read_calls(message), usage, 0 if usage else len(encode(choices)),
             truncated=first.get("finish_reason") == "length", error=error_in(body, first),
+            has_other_output=has_other_output(message),
         )  # fmt: skip
 
     def stream_reader(self, request: Request, sending: Sending) -> StreamReader:

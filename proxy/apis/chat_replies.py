@@ -39,6 +39,10 @@ def loose_text(content: Any) -> str:
     return content if type(content) is str else "".join(as_text(part.get("text")) for part in as_dicts(content))
 
 
+def has_other_output(message: Json) -> bool:
+    return bool(message.get("audio") or message.get("images"))
+
+
 def error_in(body: Json, choice: Json) -> Json | None:
     error = body.get("error") or choice.get("error") or as_dict(body.get("x_groq")).get("error")
     if not error and (choice.get("finish_reason") == "error" or body.get("object") == "error"):
@@ -105,6 +109,7 @@ class ChatStream(StreamReader):
                 or delta.get("audio")
             ):
                 self.saw(as_text(unshown), prose=first)
+            self.has_other_output |= has_other_output(delta)
             legacy = delta.get("function_call")
             for piece in as_dicts(delta.get("tool_calls")) or ([{"function": legacy}] if legacy else ()):
                 self._read_call(piece, first)

@@ -9,7 +9,7 @@ from proxy.apis.api import ConversationApi, Sending, Splice, messages_of, read_c
 from proxy.apis.fields import model_name, optional, whole_number, wrong_type
 from proxy.apis.history import History
 from proxy.apis.messages_billing import most_searches, read_advisors, read_fallbacks, read_usage
-from proxy.apis.messages_replies import MessagesStream, read_calls
+from proxy.apis.messages_replies import MessagesStream, is_other_output, read_calls
 from proxy.apis.request import Body, Request
 from proxy.apis.stream_reader import StreamReader
 from proxy.apis.thinking_budgets import LEAST_BUDGET, budgets_below
@@ -70,6 +70,7 @@ class Messages(ConversationApi):
             truncated=body.get("stop_reason") in ("max_tokens", "pause_turn"),
             references=tuple(filter(None, [as_text(body.get("id"))])),
             error=as_dict(body.get("error")) or None,
+            has_other_output=any(map(is_other_output, blocks)),
         )
 
     def stream_reader(self, request: Request, sending: Sending) -> StreamReader:

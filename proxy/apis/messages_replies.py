@@ -21,6 +21,10 @@ def read_calls(blocks: list[Json]) -> tuple[ToolCall, ...]:
     )
 
 
+def is_other_output(block: Json) -> bool:
+    return block.get("type") not in ("text", "thinking", "redacted_thinking", "tool_use")
+
+
 class MessagesStream(StreamReader):
     def __init__(self, dialect: Dialect) -> None:
         super().__init__()
@@ -48,6 +52,7 @@ class MessagesStream(StreamReader):
                 self._in_call, self.call_count = bool(calls), len(self._calls)
                 # After the start of hidden thinking, or of a hosted tool, only pings may come for minutes.
                 self.started |= block.get("type") != "text"
+                self.has_other_output |= is_other_output(block)
                 self._is_between_blocks = False
             case "content_block_stop":
                 self._is_between_blocks = True

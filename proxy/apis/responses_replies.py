@@ -27,6 +27,10 @@ def read_call(item: Json) -> ToolCall | None:
     return ToolCall(as_text(item["call_id"]), name, as_json_text(arguments), kind != "function_call")
 
 
+def _is_other_output(item: Json) -> bool:
+    return item.get("type") not in ("message", "reasoning") and "call_id" not in item
+
+
 def read_response(body: Json, dialect: Dialect) -> Reply:
     output = as_dicts(body.get("output"))
     parts = [
@@ -48,6 +52,7 @@ def read_response(body: Json, dialect: Dialect) -> Reply:
         references=(*compactions, *filter(None, (as_text(item.get("id")) for item in [*output, body]))),
         is_compaction=bool(compactions) and output[-1].get("type") == "compaction",
         error=as_dict(body.get("error")) or None,
+        has_other_output=any(map(_is_other_output, output)),
     )
 
 
@@ -73,6 +78,7 @@ class ResponsesStream(StreamReader):
             response = as_dict(event.get("response"))
             self._whole = read_response(response | {"output": response.get("output") or self._items}, self._dialect)
             self.usage, self.truncated = self._whole.usage, self._whole.truncated
+            self.has_other_output = self._whole.has_other_output
             self.error, self.ended = self.error or self._whole.error, True
             if kind == "response.failed":
                 self.error = self.error or {"message": "The response failed."}

@@ -21,7 +21,7 @@ class StreamReader(ABC):
         self.prose: list[str] = []  # text and reasoning, in order
         self.arguments: list[str] = []  # of tool calls, likewise
         self.pieces = self.output_bytes = self.call_count = 0
-        self.truncated = False
+        self.truncated = self.has_other_output = False
         self.usage: Usage | None = None
         self.error: Json | None = None
         self.hides_error = False  # it came where the API's clients don't look for one
@@ -45,7 +45,7 @@ class StreamReader(ABC):
     def reply(self) -> Reply:
         return replace(
             self.written(), usage=self.usage, output_bytes=self.output_bytes, pieces=self.pieces,
-            truncated=self.truncated, error=self.error,
+            truncated=self.truncated, error=self.error, has_other_output=self.has_other_output,
         )  # fmt: skip
 
     def saw(self, piece: str, *, prose: bool = True) -> None:

@@ -75,7 +75,8 @@ class Reply(Struct, frozen=True):
     references: tuple[str, ...] = ()  # ids by which later requests may refer to it
     error: Json | None = None  # a failure reported under status 200
     is_compaction: bool = False  # it stands for the history, in a form that only the provider reads
+    has_other_output: bool = False  # such as an image, speech, or the work of a tool that the provider ran
 
     @property
     def is_empty(self) -> bool:
-        return not self.calls and not self.text.strip() and not self.is_compaction
+        return not (self.calls or self.text.strip() or self.has_other_output)

@@ -87,7 +87,8 @@ async def wander(agent, events):
     chance, codes = agent.random, set()
     for step in range(12):
         if step == 3 and "loop" in events:
-            await loop_until_nudged(agent, chance.choice([form for form in agent.forms if form != "paused"]))
+            takes_notes = [form for form in agent.forms if form not in ("paused", "code")]
+            await loop_until_nudged(agent, chance.choice(takes_notes))
         sizes = [0, 5, 60, *[400] * 3 * ("long" in events)]
         first = [MISHAPS[name] for name in MISHAPS if name in events and step > 2 and chance.random() < 0.3]
         job = None if chance.random() < 0.1 else words(agent.random, 1)

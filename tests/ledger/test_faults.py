@@ -316,6 +316,9 @@ def assert_differences_are_explained(trial, charges, everyone):
             continue
         if call.charge_may_be_lost or (has_ended and call.hold_may_be_lost):
             continue
+        if call.hold_may_be_lost and not call.cost:  # a snapshot brought back the hold of a call that was never sent
+            estimates += charge
+            continue
         assert has_ended, (name, charge, call.cost)
         if call.conversation in unrecorded and call.proxy in trial.stopped:
             assert said(call.proxy, "unrecorded calls will not be charged"), name
