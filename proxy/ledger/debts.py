@@ -20,7 +20,7 @@ V = TypeVar("V")
 class Debt:
     request: HoldRequest
     settlement: Settlement
-    losses: int | None  # the ledger's, when it was asked for the hold. None: it has no hold for this
+    losses: int | None  # the ledger's, when it last had the hold. None: it has no hold for this
 
 
 async def _pay(owed: dict[K, V], write: Callable[[V], Awaitable[object]]) -> None:
@@ -72,9 +72,8 @@ class Debts:
         ledger = self._ledger
         while True:
             if debt.losses is None:
-                losses = ledger.losses
                 await ledger.hold(replace(uncapped(debt.request), input_nanousd=0, input_tokens=0, least=0, most=0))
-                debt.losses = losses
+                debt.losses = ledger.losses
             if await ledger.settle(debt.settlement) or debt.losses == ledger.losses:
                 return
             debt.losses = None  # the hold went with the ledger's loss

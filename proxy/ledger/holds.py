@@ -79,7 +79,7 @@ class Holds:
             return None, grant
         self._asked.add(request.id)
         hold = self._open(request, grant.output_tokens, self._settle)
-        self._in_use[request.id] = hold, losses
+        self._in_use[request.id] = hold, self.ledger.losses  # a loss that this answer showed came before the hold
         return hold, grant
 
     def take_unrecorded(self, request: HoldRequest) -> Hold:

@@ -15,7 +15,10 @@ from itertools import count
 import pytest
 import redis
 
+from proxy.budget.charge import Charge
+from proxy.budget.room import HoldRequest, Limit
 from proxy.ledger import debts, redis_link, sqlite_database
+from proxy.ledger.holds import Holds
 from proxy.ledger.redis import RedisLedger
 from tests.support.ledger_faults import Relay, budget, copy_database, said
 from tests.support.provider import Say
@@ -244,6 +247,24 @@ async def test_a_call_that_was_held_again_after_a_loss_counts_once(
     relay.fault = None
     await recovered(proxy)
     assert await budget(proxy) == (provider.bill, 0)
+
+
+async def test_a_call_whose_own_hold_showed_a_loss_counts_once(clock, redis_server, client, cleanup, monkeypatch):
+    relay = await cleanup.enter_async_context(Relay(redis_server.port))
+    await (ledger := RedisLedger(relay.url, clock)).open()
+    cleanup.push_async_callback(ledger.close)
+    await (holds := Holds(ledger)).upkeep()
+    client.flushall()
+    hold, _ = await holds.take(HoldRequest("h", "c", [Limit("c", clock.now() + 60)], 9, 9, 1, 1, 1, 1, ("day", "sum")))
+    with monkeypatch.context() as patch:
+        patch.setattr(redis_link, "TIMEOUT_SECONDS", 0.1)
+        relay.fault = "lose_answers"
+        with hold:
+            hold.charge(Charge(nanousd=7))
+        await until(lambda: holds.owed)
+    relay.fault = None
+    await holds.upkeep()
+    assert (holds.owed, (await ledger.balances(["c"]))["c"].nanousd) == (0, 7)
 
 
 @on_redis
