@@ -78,6 +78,7 @@ class Grant(Struct, frozen=True):
     balances: dict[str, Balance]
     blocked_by: str = ""
     halted: bool = False
+    losses: int = 0  # the ledger's, before this hold
 
 
 class Settlement(Struct, frozen=True):

@@ -72,8 +72,8 @@ class Debts:
         ledger = self._ledger
         while True:
             if debt.losses is None:
-                await ledger.hold(replace(uncapped(debt.request), input_nanousd=0, input_tokens=0, least=0, most=0))
-                debt.losses = ledger.losses
+                empty = replace(uncapped(debt.request), input_nanousd=0, input_tokens=0, least=0, most=0)
+                debt.losses = (await ledger.hold(empty)).losses
             if await ledger.settle(debt.settlement) or debt.losses == ledger.losses:
                 return
             debt.losses = None  # the hold went with the ledger's loss

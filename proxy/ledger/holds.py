@@ -79,7 +79,7 @@ class Holds:
             return None, grant
         self._asked.add(request.id)
         hold = self._open(request, grant.output_tokens, self._settle)
-        self._in_use[request.id] = hold, self.ledger.losses  # a loss that this answer showed came before the hold
+        self._in_use[request.id] = hold, grant.losses
         return hold, grant
 
     def take_unrecorded(self, request: HoldRequest) -> Hold:
@@ -135,8 +135,10 @@ class Holds:
                 with suppress(LedgerUnavailable):
                     estimated, unknown = await self.ledger.reconcile([*self._asked, *self.debts.by_hold])
                     charged += estimated
+                    in_use = self._in_use.copy()
                     await asyncio.gather(*map(self._hold_again, unknown))
-                    self._in_use = {id: (hold, max(had, losses)) for id, (hold, had) in self._in_use.items()}
+                    for id in in_use.keys() & self._in_use.keys():
+                        self._in_use[id] = in_use[id][0], max(in_use[id][1], losses)
                     self._reconciled = losses
             return charged
 

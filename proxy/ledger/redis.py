@@ -108,7 +108,8 @@ class RedisLedger(Ledger):
 
     async def hold(self, request: HoldRequest) -> Grant:
         granted, balances, blocked_by, halted = await self._run("hold", request)
-        return Grant(None if granted < 0 else granted, _balances(balances), blocked_by.decode(), bool(halted))
+        tokens = None if granted < 0 else granted
+        return Grant(tokens, _balances(balances), blocked_by.decode(), bool(halted), self.losses)
 
     def settle(self, settlement: Settlement) -> asyncio.Future[Any]:
         return self._run("settle", settlement)
@@ -207,4 +208,5 @@ class RedisLedger(Ledger):
         if self._is_open:
             with suppress(LedgerUnavailable):
                 await self._run("leave", "")
-        await self._redis.aclose()
+        with suppress(LedgerUnavailable):
+            await self._link.command(self._redis.aclose())

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from proxy.budget.room import Balance, HoldRequest, grantable
 from proxy.core.clock import NEVER, Clock
 from proxy.ledger.contract import (
@@ -67,7 +69,8 @@ class SqliteLedger(Ledger):
         return await self._database.write(self._runs.find, lookup)
 
     async def hold(self, request: HoldRequest) -> Grant:
-        return await self._database.write(self._hold, request)
+        grant = await self._database.write(self._hold, request)
+        return replace(grant, losses=self.losses)
 
     def _hold(self, request: HoldRequest) -> Grant:
         now = self.now()

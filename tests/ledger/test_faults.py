@@ -316,15 +316,14 @@ def assert_differences_are_explained(trial, charges, everyone):
             continue
         if call.charge_may_be_lost or (has_ended and call.hold_may_be_lost):
             continue
-        if call.hold_may_be_lost and not call.cost:  # a snapshot brought back the hold of a call that was never sent
+        assert has_ended or (call.hold_may_be_lost and charge > call.cost), (name, charge, call.cost)
+        if charge < call.cost:  # of a killed proxy's, only the call's own log line tells
+            assert call.conversation in unrecorded, name
+            assert call.proxy in trial.killed or said(call.proxy, "unrecorded calls will not be charged"), name
+        elif has_ended:
             estimates += charge
-            continue
-        assert has_ended, (name, charge, call.cost)
-        if call.conversation in unrecorded and call.proxy in trial.stopped:
-            assert said(call.proxy, "unrecorded calls will not be charged"), name
-        elif call.conversation not in unrecorded:  # of a killed proxy's, only the call's own log line tells
-            assert charge > call.cost, name
-            estimates += charge
+        elif charge != 2 * call.cost:  # else its settlement went unanswered just as data was lost
+            estimates += charge - call.cost
     return estimates
 
 
