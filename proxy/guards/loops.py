@@ -119,7 +119,6 @@ def nudge(run: Run, verdict: Verdict) -> Verdict:
         return verdict
     if run.is_restart or not isinstance(request.api, ConversationApi) or request.api is COMPACTION:
         return verdict
-    is_pinned = request.api.is_pinned(request)
     if loops.nudge:
         if notes.has_place(request):  # else the stop comes without one
             verdict = verdict.acted("nudged", "loops", notes=(Note(state.kind),))
@@ -128,7 +127,7 @@ def nudge(run: Run, verdict: Verdict) -> Verdict:
         )
     if loops.temperature is not None:
         verdict = replace(verdict, request=request.api.with_temperature(request, loops.temperature))
-    if loops.model and not (request.references or is_pinned):
+    if loops.model and not (request.references or request.api.is_pinned(request)):
         other = run.caller.settings.models.chain(loops.model, request.api.name)[0]
         verdict = verdict.acted("switched", "loops.model", switch_to=other) if other.is_priced else verdict
     return verdict

@@ -18,6 +18,7 @@ class Hold:
     """Money reserved for one attempt. Leaving its `with` block settles it, once, at the last charge given."""
 
     is_recorded = True
+    losses = 0  # the ledger's, when it last had this hold
 
     def __init__(self, request: HoldRequest, output_tokens: int, settle: Callable[["Hold", Settlement], None]) -> None:
         self.request, self.output_tokens, self.nanousd = request, output_tokens, request.nanousd(output_tokens)
@@ -42,7 +43,7 @@ class Holds:
         self.lines = Lines()
         self.debts = Debts(ledger)
         self._asked: set[str] = set()  # holds from when the ledger is asked for them until it has answered their end
-        self._in_use: dict[str, tuple[Hold, int]] = {}  # with the ledger's losses when it last had the hold
+        self._in_use: dict[str, Hold] = {}
         self._reconciled = 0  # of the ledger's losses
         self._one_upkeep = asyncio.Lock()
 
@@ -78,8 +79,8 @@ class Holds:
         if grant.output_tokens is None:
             return None, grant
         self._asked.add(request.id)
-        hold = self._open(request, grant.output_tokens, self._settle)
-        self._in_use[request.id] = hold, grant.losses
+        self._in_use[request.id] = hold = self._open(request, grant.output_tokens, self._settle)
+        hold.losses = grant.losses
         return hold, grant
 
     def take_unrecorded(self, request: HoldRequest) -> Hold:
@@ -109,7 +110,7 @@ class Holds:
             if self.lines.waiting:
                 self.lines.wake(limit.account for limit in hold.request.limits)
 
-        _, losses = self._in_use.pop(settlement.hold)
+        losses = self._in_use.pop(settlement.hold).losses
         self.ledger.settle(settlement).add_done_callback(settled)
 
     async def save(self, save: Save) -> dict[str, Balance]:
@@ -135,16 +136,15 @@ class Holds:
                 with suppress(LedgerUnavailable):
                     estimated, unknown = await self.ledger.reconcile([*self._asked, *self.debts.by_hold])
                     charged += estimated
-                    in_use = self._in_use.copy()
+                    in_use = list(self._in_use.values())
                     await asyncio.gather(*map(self._hold_again, unknown))
-                    for id in in_use.keys() & self._in_use.keys():
-                        self._in_use[id] = in_use[id][0], max(in_use[id][1], losses)
+                    for hold in in_use:
+                        hold.losses = max(hold.losses, losses)
                     self._reconciled = losses
             return charged
 
     async def _hold_again(self, id: str) -> None:
-        if id in self._in_use:
-            hold, _ = self._in_use[id]
+        if hold := self._in_use.get(id):
             await self.ledger.hold(replace(uncapped(hold.request), least=hold.output_tokens, most=hold.output_tokens))
 
     def wake_all(self) -> None:

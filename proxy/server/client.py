@@ -77,8 +77,8 @@ class HttpClient(Client):
         return await work_on(raw, self._parse, raw)
 
     def _parse(self, raw: bytes) -> Request:
-        if self.deployment and parse_request(raw).get("model") != self.deployment:  # Azure goes by the URL
-            return self.api.request(parse_request(raw) | {"model": self.deployment})
+        if self.deployment and (fields := parse_request(raw)).get("model") != self.deployment:  # Azure goes by the URL
+            return self.api.request(fields | {"model": self.deployment})
         return self.api.parse(raw)
 
     def keep_alive(self, outcome: Outcome, model: str, events: bytes) -> None:

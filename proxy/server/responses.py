@@ -64,9 +64,8 @@ def whole_response(api: Api, outcome: Outcome, status: int = 200) -> web.Respons
         headers["Content-Type"] = "application/json"
         if failure and failure.events:  # agents act on such an error only in the form in which providers send it
             status, body, headers["Content-Type"] = 200, failure.events, "text/event-stream"
-        is_ours_to_retry = (
-            outcome.enforced and outcome.run
-        )  # not in shadow mode, or on a route that only passes through
+        # Not in shadow mode, nor on a route that only passes through.
+        is_ours_to_retry = outcome.enforced and outcome.run
         if is_ours_to_retry if failure else error.retry_after is None:  # we have retried, or it is no use
             headers["x-should-retry"] = "false"
         if error.retry_after is not None:
