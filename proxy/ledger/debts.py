@@ -21,6 +21,7 @@ class Debt:
     request: HoldRequest
     settlement: Settlement
     losses: int | None  # the ledger's, when it last had the hold. None: it has no hold for this
+    is_hold_empty: bool = False  # so nothing is charged if this proxy ends before the settlement
 
 
 async def _pay(owed: dict[K, V], write: Callable[[V], Awaitable[object]]) -> None:
@@ -50,7 +51,7 @@ class Debts:
 
     @property
     def unrecorded(self) -> int:
-        return sum(debt.losses is None for debt in self.by_hold.values())
+        return sum(debt.losses is None or debt.is_hold_empty for debt in self.by_hold.values())
 
     def add(self, debt: Debt) -> None:
         if debt.losses is None and len(self.by_hold) >= MOST_OWED:
@@ -73,7 +74,7 @@ class Debts:
         while True:
             if debt.losses is None:
                 empty = replace(uncapped(debt.request), input_nanousd=0, input_tokens=0, least=0, most=0)
-                debt.losses = (await ledger.hold(empty)).losses
+                debt.losses, debt.is_hold_empty = (await ledger.hold(empty)).losses, True
             if await ledger.settle(debt.settlement) or debt.losses == ledger.losses:
                 return
             debt.losses = None  # the hold went with the ledger's loss

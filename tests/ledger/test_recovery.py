@@ -18,6 +18,7 @@ import redis
 from proxy.budget.charge import Charge
 from proxy.budget.room import HoldRequest, Limit
 from proxy.ledger import debts, redis_link, sqlite_database
+from proxy.ledger.contract import LedgerUnavailable
 from proxy.ledger.holds import Holds
 from proxy.ledger.redis import RedisLedger
 from tests.support.ledger_faults import Relay, budget, copy_database, said
@@ -247,6 +248,23 @@ async def test_a_call_that_was_held_again_after_a_loss_counts_once(
     relay.fault = None
     await recovered(proxy)
     assert await budget(proxy) == (provider.bill, 0)
+
+
+async def test_a_call_is_unrecorded_until_its_settlement_is_written(open_ledger, clock, cleanup, monkeypatch):
+    async def fail(_):
+        raise LedgerUnavailable(OSError("full"))
+
+    holds = Holds(ledger := await open_ledger())
+    cleanup.push_async_callback(ledger.close)
+    request = HoldRequest("h", "c", [Limit("c", clock.now() + 60)], 9, 9, 1, 1, 1, 1, ("day", "sum"))
+    with holds.take_unrecorded(request) as hold:
+        hold.charge(Charge(nanousd=7))
+    with monkeypatch.context() as patch:
+        patch.setattr(ledger, "settle", fail)
+        await holds.upkeep()
+    assert holds.debts.unrecorded == 1
+    await holds.upkeep()
+    assert (holds.debts.unrecorded, (await ledger.balances(["c"]))["c"].nanousd) == (0, 7)
 
 
 async def test_a_call_whose_own_hold_showed_a_loss_counts_once(clock, redis_server, client, cleanup, monkeypatch):
