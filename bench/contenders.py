@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 
 ROOT = Path(__file__).parents[1]
 TOKEN = "bench"
@@ -104,12 +104,28 @@ class Arena:
 
     def redis(self) -> Contender | None:
         program = shutil.which("redis-server") or shutil.which("valkey-server")
-        settings = ["--bind", "127.0.0.1", "--port", "PORT", "--dir", self.folder, "--save", "", "--appendonly", "yes"]
+        settings = [
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            "PORT",
+            "--dir",
+            mkdtemp(dir=self.folder),
+            "--save",
+            "",
+            "--appendonly",
+            "yes",
+        ]
         return self.launch("redis", [program, *settings, "--appendfsync", "always"]) if program else None
 
-    def loopfuse(self, upstream_port: int, policy: str = POLICY, redis: Contender | None = None) -> Contender:
-        name = "loopfuse on Redis" if redis else "loopfuse"
-        ledger = f"redis://127.0.0.1:{redis.port}" if redis else self.folder / "ledger.db"
+    def ledger(self, name: str, redis: Contender | None) -> str:
+        return f"redis://127.0.0.1:{redis.port}" if redis else str(self.folder / f"{name}.db")
+
+    def loopfuse(
+        self, upstream_port: int, policy: str = POLICY, redis: Contender | None = None, name: str = ""
+    ) -> Contender:
+        name = name or ("loopfuse on Redis" if redis else "loopfuse")
+        ledger = self.ledger(name, redis)
         flags = ["--port", "PORT", "--upstream", f"http://127.0.0.1:{upstream_port}/v1", "--ledger", ledger]
         command = [sys.executable, "-m", "proxy", "serve", "--policy", self.write(f"{name}.yaml", policy), *flags]
         return self.launch(name, command, XDG_STATE_HOME=str(self.folder), LOOPFUSE_ADMIN_TOKEN=TOKEN)

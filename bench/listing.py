@@ -61,7 +61,7 @@ async def main() -> None:
         mock = ground.mock()
         for redis in dict.fromkeys([None, ground.redis()]):
             ledger, _ = await open_ledger(
-                f"redis://127.0.0.1:{redis.port}" if redis else f"{ground.folder}/ledger.db", Clock()
+                f"redis://127.0.0.1:{redis.port}" if redis else f"{ground.folder}/loopfuse.db", Clock()
             )
             for _ in range(CONVERSATIONS // 500):
                 await asyncio.gather(*(add_one(ledger) for _ in range(500)))

@@ -71,7 +71,10 @@ class Soak:
 async def sample(soak: Soak, ground: Arena, http: aiohttp.ClientSession, began: float) -> None:
     metrics = await (await http.get("/metrics")).text()
     series, held = metrics.count("\nloopfuse_"), re.findall(r"\nloopfuse_held_usd (\S+)", metrics)[0]
-    files, ledger = len(os.listdir(f"/proc/{soak.proxy.process.pid}/fd")), (ground.folder / "ledger.db").stat().st_size
+    files, ledger = (
+        len(os.listdir(f"/proc/{soak.proxy.process.pid}/fd")),
+        (ground.folder / "loopfuse.db").stat().st_size,
+    )
     print(
         f"| {time.monotonic() - began:.0f} | {soak.seen.total():,} | {soak.proxy.megabytes():.0f} | {files} | {series} "
         f"| {ledger / 1e6:.0f} | {float(held):.0f} |",

@@ -22,6 +22,9 @@ class Load:
         self.waiting = deque(Conversation(size, to.model, number * (size.steps + 1) // 64) for number in range(64))
         self.bytes = 0
 
+    def body(self, conversation: Conversation) -> bytes:
+        return conversation.body()
+
     async def run(self, connections: int, seconds: float, least: int = 64) -> list[float]:
         end, latencies = time.monotonic() + seconds, []
 
@@ -29,7 +32,7 @@ class Load:
             connection = await Connection.open(self.to)
             while time.monotonic() < end or len(latencies) < least:
                 conversation = self.waiting.popleft()
-                body, began = conversation.body(), time.perf_counter()
+                body, began = self.body(conversation), time.perf_counter()
                 reply = await connection.post(body)
                 latencies.append(time.perf_counter() - began)
                 self.bytes += len(body)

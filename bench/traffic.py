@@ -51,6 +51,7 @@ class Conversation:
 
     def begin(self) -> None:
         self.step, self.nonce = 0, self.fault + nonce()
+        self.task = self.nonce
         opening = [{"role": "system", "content": "You fix bugs."}, {"role": "user", "content": f"Fix #{self.nonce}#"}]
         self.start = bytearray(
             json.dumps({"model": self.model, "messages": opening}, separators=(",", ":"))[:-2].encode()

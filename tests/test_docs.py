@@ -18,6 +18,7 @@ from proxy.policy.explain import section_of
 from proxy.policy.load import parse_policy
 from proxy.policy.schema import Policy, Rules, Section
 from proxy.policy.values import duration_text, parse_duration
+from tests.support.customers import POLICY
 from tests.support.histories import messages, useful
 from tests.support.proxies import TOKEN, command_environment, loopfuse
 
@@ -84,16 +85,21 @@ def test_policies_load(text):
 @pytest.mark.parametrize("code", blocks("python"), ids=range(len(blocks("python"))))
 async def test_python_examples_run(code, start, tmp_path):
     proxy = await start()
-    variables = command_environment(tmp_path, OPENAI_API_KEY="sk-any")
+    variables = command_environment(tmp_path, OPENAI_API_KEY="sk-any", CHATBOT_KEY="lf-any")
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-c", code.replace("http://127.0.0.1:8787", proxy.url), env=variables
     )
     assert (await process.wait(), await proxy.metric("requests_total")) == (0, 1)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks("sh", page.read_text())], ids=lambda page: page.name)
+WITH_COMMANDS = [
+    page for page in PAGES if blocks("sh", page.read_text()) and page.name != "guides.md"
+]  # see test_guides
+
+
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
 async def test_commands_run(page, start, provider, tmp_path, request):
-    proxy = await start()
+    proxy = await start(POLICY)
     id = (await proxy.chat()).conversation
     (tmp_path / "agent.py").write_text("")
     (tmp_path / "runs.jsonl").write_text(json.dumps({"messages": messages(useful(3))}))

@@ -1,37 +1,48 @@
-"""The admin API. Every route needs the admin token, so that an agent can't lift its own stop."""
+"""The admin API. Every route needs a token, so that an agent can't lift its own stop."""
 
 import hmac
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from aiohttp import web
 
-from proxy.admin import views
-from proxy.admin.report import GROUPS, build_report
+from proxy.admin import budgets, erase, views
+from proxy.admin import parameters as read
+from proxy.admin.report import Report, used_tags
+from proxy.admin.report_csv import as_csv
+from proxy.admin.report_query import read_query
+from proxy.admin.tune import tune
 from proxy.core.errors import Refusal, bad_request
-from proxy.core.json import Json, encode, parse_request
-from proxy.core.money import nanousd
+from proxy.core.json import Json, encode
+from proxy.core.money import dollars
 from proxy.ledger.contract import Query
-from proxy.policy.values import parse_usd
 from proxy.runs.conversation import Conversation
 
-Handler = Callable[[web.Request], Awaitable[Json]]
+Handler = Callable[[web.Request], Awaitable[Json | web.Response]]
+_ANY_TEXT = r"{value:[\s\S]*}"
 
 
 class Admin:
     def __init__(self, runtime: views.Serving) -> None:
-        self._runtime, self._ledger = runtime, runtime.ledger
+        self._runtime, self._ledger, self._say = runtime, runtime.ledger, runtime.observer.log.say
 
     def add_to(self, app: web.Application) -> None:
         routes: list[tuple[str, str, Handler]] = [
             ("GET", "conversations", self.listing),
             ("GET", "conversations/{id}", self.show),
+            ("DELETE", "conversations/{id}", self.erase_conversation),
             ("POST", "conversations/{id}/stop", self.stop),
             ("POST", "conversations/{id}/resume", self.resume),
             ("POST", "agents/{name}/{change:pause|resume}", self.pause),
             ("GET", "budgets", self.budgets),
+            *[
+                (method, path, self.account)
+                for path in ("budgets/{name}", "budgets/{name}/" + _ANY_TEXT)
+                for method in ("GET", "PUT", "DELETE")
+            ],
+            ("DELETE", "tags/{name}/" + _ANY_TEXT, self.erase_tag),
             ("GET", "report", self.report),
-            ("GET", "overview", lambda _: views.overview(self._runtime)),
+            ("GET", "tune", self.tune),
+            ("GET", "overview", self.overview),
             ("*", "{rest:.*}", self.unknown),
         ]
         for method, path, handler in routes:
@@ -40,25 +51,34 @@ class Admin:
     def _guarded(self, handler: Handler) -> Callable[[web.Request], Awaitable[web.Response]]:
         async def guarded(request: web.Request) -> web.Response:
             try:
-                given = request.headers.get("Authorization", "").encode(errors="replace")
-                if not hmac.compare_digest(given, f"Bearer {self._runtime.admin_token}".encode()):
-                    raise Refusal("invalid_admin_token", "This needs the admin token, as a bearer token.", status=401)
+                if not self._may_change(request) and request.method != "GET":
+                    raise Refusal("read_only_token", "This token may only read. Use the admin token.", status=403)
                 status, body = 200, await handler(request)
             except Refusal as refusal:
                 status, body = refusal.status, {"error": {"code": refusal.code, "message": refusal.message}}
-            return web.json_response(body=encode(body), status=status, headers={"Cache-Control": "no-store"})
+            response = body if isinstance(body, web.Response) else web.json_response(body=encode(body), status=status)
+            response.headers["Cache-Control"] = "no-store"
+            return response
 
         return guarded
+
+    def _may_change(self, request: web.Request) -> bool:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        for token, may_change in ((self._runtime.viewer_token, False), (self._runtime.admin_token, True)):
+            if token and hmac.compare_digest(given, f"Bearer {token}".encode()):
+                return may_change
+        raise Refusal("invalid_admin_token", "This needs the admin token, as a bearer token.", status=401)
 
     async def unknown(self, request: web.Request) -> Json:
         raise Refusal("not_found", "There is no such admin route.", status=404)
 
     async def listing(self, request: web.Request) -> Json:
-        within, limit = _number(request, "active_within", 0, 0, 10**9), _number(request, "limit", 50, 1, 500)
+        given = request.query
+        within, limit = read.number(given, "active_within", 0, 0, 10**9), read.number(given, "limit", 50, 1, 500)
         query = Query(
-            _choice(request, "sort", ("recent", "spend", "burn")), request.query.get("agent", ""),
-            _choice(request, "status", ("", "running", "finished", "stopped")),
-            self._ledger.now() - within if within else 0, _number(request, "offset", 0, 0, 10**9), limit + 1,
+            read.choice(given, "sort", ("recent", "spend", "burn")), given.get("agent", ""),
+            read.choice(given, "status", ("", "running", "finished", "stopped")),
+            self._ledger.now() - within if within else 0, read.number(given, "offset", 0, 0, 10**9), limit + 1,
         )  # fmt: skip
         found = await self._ledger.search(query)
         rows = await views.conversation_rows(self._runtime, found[:limit])
@@ -76,7 +96,7 @@ class Admin:
         return (await views.conversation_rows(self._runtime, [await self._conversation(request)]))[0]
 
     async def show(self, request: web.Request) -> Json:
-        await self._runtime.observer.history.flush(self._ledger)
+        await self._runtime.flush_history()
         row = await self._row(request)
         calls = await views.timeline(self._runtime, await self._conversation(request))
         return row | {"threads": await views.thread_rows(self._ledger, row["id"]), "calls": calls}
@@ -85,20 +105,13 @@ class Admin:
         id = (await self._conversation(request)).id
         await self._ledger.halt(id)
         await self._runtime.end_halted_calls()
-        self._runtime.observer.log.say("info", f"an operator stopped conversation {id}")
+        self._say("info", f"an operator stopped conversation {id}")
         return await self._row(request)
 
     async def resume(self, request: web.Request) -> Json:
-        id, raw = (await self._conversation(request)).id, await request.read()
-        body = parse_request(raw) if raw.strip() else {}
-        try:
-            if body.keys() - {"add_usd"}:
-                raise ValueError("it is the only field here")
-            amount = 0 if body.get("add_usd") is None else nanousd(parse_usd(body["add_usd"]))
-        except ValueError as error:
-            raise bad_request(f"add_usd: {error}.") from None
-        await self._ledger.resume(id, amount)
-        self._runtime.observer.log.say("info", f"an operator resumed conversation {id}")
+        id = (await self._conversation(request)).id
+        await self._ledger.resume(id, read.amount(await request.read(), "add_usd") or 0)
+        self._say("info", f"an operator resumed conversation {id}")
         return await self._row(request)
 
     async def pause(self, request: web.Request) -> Json:
@@ -108,26 +121,56 @@ class Admin:
             raise Refusal("not_found", "The policy has no agent of that name.", status=404)
         await self._ledger.pause(name, paused)
         await self._runtime.end_halted_calls()
-        self._runtime.observer.log.say("info", f"an operator {'paused' if paused else 'resumed'} agent {name}")
+        self._say("info", f"an operator {'paused' if paused else 'resumed'} agent {name}")
         return {"agent": name, "paused": paused}
 
     async def budgets(self, request: web.Request) -> Json:
-        return {"budgets": await views.budget_uses(self._runtime)}
+        return {"budgets": await budgets.budget_uses(self._ledger, self._runtime.settings)}
 
-    async def report(self, request: web.Request) -> Json:
-        await self._runtime.observer.history.flush(self._ledger)
-        return await build_report(self._ledger, _choice(request, "by", GROUPS), _number(request, "days", 30, 1, 400))
+    async def account(self, request: web.Request) -> Json:
+        read.check_known(request.query, ["agent"])
+        name, holder, now = request.match_info["name"], request.match_info.get("value", ""), self._ledger.now()
+        cap = budgets.find_account(self._runtime.settings, name, request.query.get("agent"), holder, now)
+        if request.method != "GET":
+            most = read.amount(await request.read(), "max_usd") if request.method == "PUT" else None
+            if request.method == "PUT" and most is None:
+                raise bad_request('Give the cap, such as {"max_usd": 50}. DELETE goes back to the policy\'s.')
+            await self._ledger.override(cap.override, most)
+            size = "the policy's cap again" if most is None else f"a cap of {dollars(most)}"
+            self._say("info", f"an operator gave account {holder!r} of budget {name} {size}")
+        assert cap.budget
+        return budgets.described(cap.budget, now) | (await budgets.account_rows(self._ledger, [cap]))[0]
 
+    async def erase_conversation(self, request: web.Request) -> Json:
+        id = (await self._conversation(request)).id
+        await self._runtime.flush_history()
+        await erase.erase_conversation(self._ledger, id)
+        self._say("info", f"an operator erased conversation {id}")
+        return {"erased_conversations": 1}
 
-def _choice(request: web.Request, name: str, options: tuple[str, ...]) -> Any:
-    value = request.query.get(name, options[0])
-    if value not in options:
-        raise bad_request(f"{name} must be one of: {', '.join(filter(None, options))}.")
-    return value
+    async def erase_tag(self, request: web.Request) -> Json:
+        tag, value = request.match_info["name"], request.match_info["value"]
+        if tag not in await self._tags() or not value:
+            raise Refusal("not_found", "Name a tag that the policy keeps, and one value of it.", status=404)
+        count = await erase.erase_tag(self._ledger, tag, value)
+        self._say("info", f"an operator erased the records of one {tag}, with {count} conversations")
+        return {"erased_conversations": count}
 
+    async def _tags(self) -> set[str]:
+        await self._runtime.flush_history()
+        return {*self._runtime.settings.policy.tags, *await used_tags(self._ledger)}
 
-def _number(request: web.Request, name: str, default: int, least: int, most: int) -> int:
-    text = request.query.get(name, str(default))
-    if not (text.isascii() and text.isdigit() and len(text) <= 10 and least <= int(text) <= most):
-        raise bad_request(f"{name} must be a whole number from {least} to {most}.")
-    return int(text)
+    async def report(self, request: web.Request) -> Json | web.Response:
+        query = read_query(request.query, await self._tags(), self._ledger.now())
+        wants_csv = read.choice(request.query, "format", ("json", "csv")) == "csv"
+        report = await Report(query).read(self._ledger)
+        if wants_csv:
+            return web.Response(body=await as_csv(report), content_type="text/csv", charset="utf-8")
+        return await report.as_json()
+
+    async def tune(self, request: web.Request) -> Json:
+        await self._runtime.flush_history()
+        return await tune(self._ledger)
+
+    async def overview(self, request: web.Request) -> Json:
+        return await views.overview(self._runtime) | {"may_change": self._may_change(request)}

@@ -1,39 +1,135 @@
-"""Daily totals, summed by day, model or agent."""
+"""A report: the ledger's figures for a period, summed by day, model, agent, upstream or tag."""
 
+import asyncio
 import calendar
 import time
 from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from datetime import date
+from itertools import groupby, islice
+from operator import add, itemgetter
+from urllib.parse import unquote
 
+from msgspec import Raw
+
+from proxy.admin.report_query import ReportQuery, month_end
 from proxy.budget.accounts import day_name, window_of
-from proxy.core.json import Json
+from proxy.core.json import Json, encode
 from proxy.core.money import NANO
+from proxy.core.tags import tag_pattern
 from proxy.ledger.contract import Ledger
+from proxy.ledger.totals import FIGURES, TAG_MONTHS, month_of, oldest_month, read_total
 from proxy.observe.history import bucket_seconds
 
-GROUPS = ("day", "model", "agent")
 OUTCOMES = ("ok", "stopped", "refused", "failed", "abandoned")
+_NOTHING = (0,) * len(FIGURES)
+_ROWS_AT_A_TIME = 250  # between two turns of the event loop
 
 
-async def build_report(ledger: Ledger, by: str, days: int) -> Json:
-    now = ledger.now()
-    wanted = [day_name(now - 86400 * back) for back in range(days)]
-    this_month = [day_name(now - 86400 * back) for back in range(time.gmtime(now).tm_mday)]
-    totals = await ledger.totals(sorted({*wanted, *this_month}))
-    groups: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    everything: Counter[str] = Counter()
-    for day in wanted:
-        for name, value in totals[day].items():
-            agent, model, what = name.split("\t")
-            if what != "passed":
-                groups[{"day": day, "model": model, "agent": agent}[by]][what] += value
-                everything[what] += value
-    order = sorted(groups) if by == "day" else sorted(groups, key=lambda group: (-groups[group]["nanousd"], group))
-    spent = [sum(value for name, value in totals[day].items() if name.endswith("\tnanousd")) for day in this_month]
-    return {
-        "by": by, "days": days, "rows": [{by: group} | _figures(groups[group]) for group in order],
-        "total": _figures(everything), "month_to_date_usd": sum(spent) / NANO,
-        "month_projection_usd": round(_projection(spent, now) / NANO, 6),
-    }  # fmt: skip
+async def used_tags(ledger: Ledger) -> dict[str, list[str]]:
+    """Each tag that the ledger has figures for, with their months."""
+    months = defaultdict(list)
+    for name in (await ledger.totals([TAG_MONTHS]))[TAG_MONTHS]:
+        tag, month = name.split("\t")
+        months[tag].append(month)
+    return dict(months)
+
+
+class Report:
+    def __init__(self, query: ReportQuery) -> None:
+        self.query, self._tags = query, query.tags
+        self._sums: dict[tuple[str, ...], Sequence[int]] = {}
+        self._total: Sequence[int] = _NOTHING
+        # Calls by how long they took. These are not kept by tag.
+        self._took: defaultdict[tuple[str, ...] | None, Counter[int]] = defaultdict(Counter)
+        self._spent_by_day_back: list[int] = []
+        self._now = 0.0
+
+    async def read(self, ledger: Ledger) -> "Report":
+        self._now = now = ledger.now()
+        oldest = oldest_month(now)
+        for day in map(date.isoformat, self.query.days):
+            totals = (await ledger.totals([day]))[day]
+            self._add_totals(day, totals, only_untagged=bool(self._tags) and month_of(day) >= oldest)
+        for period in [period for period in self._periods() if self._tags and period >= oldest]:
+            async for groups in ledger.groups(period, self._needed_tag()):
+                self._add(period, [(name.split("\t"), figures) for name, figures in groups])
+        this_month = [day_name(now - 86400 * back) for back in range(time.gmtime(now).tm_mday)]
+        for totals in (await ledger.totals(this_month)).values():
+            self._spent_by_day_back.append(sum(value for name, value in totals.items() if name.endswith("\tnanousd")))
+        return self
+
+    def _periods(self) -> Iterator[str]:
+        """A month stands for its days, unless it has had days that are not wanted."""
+        query = self.query
+        for month, in_month in groupby(query.days, lambda day: month_of(day.isoformat())):
+            days = list(in_month)
+            is_whole = days[0].day == 1 and (days[-1] == month_end(days[0]) or str(days[-1]) >= day_name(self._now))
+            yield from [month] if is_whole and "day" not in query.by else map(date.isoformat, days)
+
+    def _needed_tag(self) -> str:
+        """One that the ledger can filter by."""
+        filters = self.query.filters
+        single = [(name, *filters[name]) for name in self._tags if len(filters.get(name, ())) == 1]
+        return next((tag_pattern(name, value) for name, value in single if value), "")
+
+    def _add_totals(self, day: str, totals: Mapping[str, int], *, only_untagged: bool) -> None:
+        groups: defaultdict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
+        for name, value in totals.items():
+            for group, figure in read_total(name):
+                if not (group.tags and only_untagged):
+                    groups[*group[:3], ""][figure] += value
+        rows = [(group, [figures[name] for name in FIGURES]) for group, figures in groups.items()]
+        self._add(day, [row for row in rows if any(row[1])])
+        for names, figures in () if self._tags else groups.items():
+            if (key := self._key(day, names)) is not None:
+                took = {int(name[4:]): count for name, count in figures.items() if name.startswith("took")}
+                self._took[key].update(took)
+                self._took[None].update(took)
+
+    def _add(self, period: str, groups: Iterable[tuple[Sequence[str], Sequence[int]]]) -> None:
+        sums, added = self._sums, [self._total]
+        for group, figures in groups:
+            if (key := self._key(period, group)) is not None:
+                earlier = sums.get(key)
+                sums[key] = tuple(map(add, earlier, figures)) if earlier else figures
+                added.append(figures)
+        self._total = tuple(map(sum, zip(*added, strict=True)))
+
+    def _key(self, day: str, group: Sequence[str]) -> tuple[str, ...] | None:
+        """Of the row in which it counts, if it passes the filters."""
+        agent, model, upstream, tags = group
+        fields = {"day": day, "agent": agent, "model": model, "upstream": upstream}
+        for name in self._tags:
+            fields[name] = unquote(tags.partition(f",{name}=")[2].partition(",")[0])
+        for name, values in self.query.filters.items():
+            if fields[name] not in values:
+                return None
+        return tuple([fields[name] for name in self.query.by])
+
+    @property
+    def total(self) -> Json:
+        return _figures(self._total, self._took.get(None))
+
+    async def rows(self) -> AsyncIterator[list[Json]]:
+        """By day if that is a field, and the dearest first. A few at a time, so that calls go on meanwhile."""
+        by, sums = self.query.by, self._sums
+        keys = sorted(sums, key=lambda key: sums[key][0], reverse=True)
+        if "day" in by:
+            keys.sort(key=itemgetter(by.index("day")))
+        rest = iter(keys)
+        while some := list(islice(rest, _ROWS_AT_A_TIME)):
+            await asyncio.sleep(0)
+            yield [dict(zip(by, key, strict=True), **_figures(sums[key], self._took.get(key))) for key in some]
+
+    async def as_json(self) -> Json:
+        query, spent = self.query, self._spent_by_day_back
+        rows = b",".join([encode(some)[1:-1] async for some in self.rows()])
+        return {
+            "by": ",".join(query.by), "days": len(query.days), "from": query.first, "to": query.last,
+            "rows": Raw(b"[%b]" % rows), "total": self.total, "month_to_date_usd": sum(spent) / NANO,
+            "month_projection_usd": round(_projection(spent, self._now) / NANO, 6),
+        }  # fmt: skip
 
 
 def _projection(spent_by_day_back: list[int], now: float) -> float:
@@ -44,19 +140,26 @@ def _projection(spent_by_day_back: list[int], now: float) -> float:
     return spent + spent / max(86400, now - since) * (window_of("month", now)[1] - now)
 
 
-def _figures(sums: Counter[str]) -> Json:
-    calls, ok = sum(sums[outcome] for outcome in OUTCOMES), sums["ok"]
+def _figures(sums: Sequence[int], took: Counter[int] | None) -> Json:
+    """In the order of a CSV's columns, to which a release may only add."""
+    nanousd, estimated, ok, stopped, refused, failed, abandoned, tokens_in, cached, cache_write, *rest = sums
+    tokens_out, reasoning, microseconds, stops, would_stops, would_refuse, would_save = rest
+    calls = ok + stopped + refused + failed + abandoned
     return {
         "calls": calls, "success_rate": round(ok / calls, 4) if calls else None,
-        "input_tokens": sums["input"], "output_tokens": sums["output"], "cost_usd": sums["nanousd"] / NANO,
-        "mean_seconds": round(sums["microseconds"] / ok / 1e6, 4) if ok else None,
-        "p95_seconds": _p95(sums), "stops": sums["stopped"],
+        "input_tokens": tokens_in, "output_tokens": tokens_out, "cost_usd": nanousd / NANO,
+        "mean_seconds": microseconds // ok / 1e6 if ok else None, "p95_seconds": _p95(took) if took else None,
+        "stops": stops, "refused_calls": stopped + refused,
+        "cached_tokens": cached, "cache_write_tokens": cache_write, "reasoning_tokens": reasoning,
+        "estimated_usd": estimated / NANO,
+        "estimated_share": round(estimated / nanousd, 4) if estimated and nanousd else 0,
+        "would_stops": would_stops, "would_refuse_calls": would_refuse, "would_save_usd": would_save / NANO,
     }  # fmt: skip
 
 
-def _p95(sums: Counter[str]) -> float | None:
-    left = 0.95 * sums["ok"]
-    for bucket, count in sorted((int(what[4:]), count) for what, count in sums.items() if what.startswith("took")):
+def _p95(took: Counter[int]) -> float | None:
+    left = 0.95 * took.total()
+    for bucket, count in sorted(took.items()):
         if (left := left - count) <= 0:
             return round(bucket_seconds(bucket), 4)
     return None

@@ -6,20 +6,15 @@ from typing import Protocol
 from msgspec import json
 from msgspec.structs import asdict
 
-from proxy.admin.report import OUTCOMES
-from proxy.budget.accounts import (
-    SUB_AGENTS,
-    all_steps,
-    budget_prefix,
-    conversation_caps,
-    day_name,
-    thread_account,
-    window_of,
-)
+from proxy.admin.budgets import budget_uses
+from proxy.admin.report import Report
+from proxy.admin.report_query import ReportQuery, utc_day
+from proxy.budget.accounts import SUB_AGENTS, all_steps, conversation_caps, thread_account
 from proxy.budget.room import Balance
 from proxy.core.errors import STOP_CODES, TOO_COSTLY
 from proxy.core.json import Json
 from proxy.core.money import NANO
+from proxy.core.tags import tags_from
 from proxy.guards.loops import WHAT
 from proxy.ledger.contract import Ledger
 from proxy.observe.history import hour_period
@@ -27,10 +22,11 @@ from proxy.observe.observer import Observer
 from proxy.observe.record import CallRecord
 from proxy.policy.settings import Settings
 from proxy.runs.conversation import MAIN, Conversation, Thread
-from proxy.runs.state import unpack_shared
+from proxy.runs.state import WouldStop, unpack_shared
 from proxy.upstream.health import Health
 
 TIMELINE_CALLS = 500
+_NOT_SHOWN = ("nanousd", "label", "conversation", "tags", "needs")
 _decode_call = json.Decoder(CallRecord).decode
 
 
@@ -42,8 +38,11 @@ class Serving(Protocol):
     health: Health
     observer: Observer
     admin_token: str
+    viewer_token: str
 
     async def end_halted_calls(self) -> None: ...
+
+    async def flush_history(self) -> None: ...
 
 
 async def conversation_rows(runtime: Serving, conversations: list[Conversation]) -> list[Json]:
@@ -69,6 +68,8 @@ def _row(c: Conversation, balances: Mapping[str, Balance], max_nanousd: int | No
         "code": "stopped_by_operator" if c.halted else c.status if is_stopped else None,
         "reason": state.stop.message if state.stop and is_stopped and not c.halted else None,
         "looping": WHAT[state.looping] if state.looping and state.limits.resumes == c.resumes else None,
+        "would_stop": state.would_stop and _would_stop(state.would_stop, balance),
+        "tags": tags_from(c.tags),
         "steps": all_steps(c.id, balances),
         "tokens": balance.tokens,
         "spent_usd": balance.nanousd / NANO,
@@ -80,6 +81,11 @@ def _row(c: Conversation, balances: Mapping[str, Balance], max_nanousd: int | No
         "last_at": c.last_at,
         "idle_seconds": max(0, round(now - c.last_at)),
     }
+
+
+def _would_stop(stop: WouldStop, balance: Balance) -> Json:
+    saved = max(0, balance.nanousd - stop.nanousd) / NANO
+    return {"code": stop.code, "limit": stop.limit, "after_steps": stop.steps, "saved_usd": saved}
 
 
 async def thread_rows(ledger: Ledger, conversation: str) -> list[Json]:
@@ -115,10 +121,13 @@ async def thread_rows(ledger: Ledger, conversation: str) -> list[Json]:
     return list(rows.values())
 
 
+async def stored_calls(ledger: Ledger, conversation: Conversation, most: int) -> list[CallRecord]:
+    calls = map(_decode_call, await ledger.calls(conversation.id, most))
+    return sorted((call for call in calls if call.at >= conversation.started_at), key=lambda call: call.at)
+
+
 async def timeline(runtime: Serving, conversation: Conversation) -> list[Json]:
-    stored = await runtime.ledger.calls(conversation.id, TIMELINE_CALLS)
-    calls = [call for call in map(_decode_call, stored) if call.at >= conversation.started_at]
-    calls.sort(key=lambda call: call.at)
+    calls = await stored_calls(runtime.ledger, conversation, TIMELINE_CALLS)
     # A step is judged when its result arrives, which is with the call after the one that made it.
     repeating, steps = set[int](), dict[str, list[int]]()
     for call in calls:
@@ -127,46 +136,17 @@ async def timeline(runtime: Serving, conversation: Conversation) -> list[Json]:
         earlier += [call.step] * (call.outcome == "ok")
     rows = []
     for call in calls:
-        row = {key: value for key, value in asdict(call).items() if key not in ("nanousd", "label", "conversation")}
+        row = {key: value for key, value in asdict(call).items() if key not in _NOT_SHOWN}
         is_repeating = call.step in repeating and call.outcome == "ok"
         rows.append(row | {"cost_usd": call.nanousd / NANO, "repeating": is_repeating, "why": WHAT.get(call.loop)})
     return rows
 
 
-async def budget_uses(runtime: Serving) -> list[Json]:
-    """For a budget with an account for each key or agent, the top figures are those of its biggest spender."""
-    ledger, uses = runtime.ledger, []
-    now = ledger.now()
-    for owner, budget in runtime.settings.budgets():
-        prefix = budget_prefix(budget, owner, now)
-        found = sorted((await ledger.accounts(prefix)).items(), key=lambda entry: -entry[1].nanousd)
-        accounts = [
-            {"of": name.removeprefix(prefix), "spent_usd": b.nanousd / NANO, "held_usd": b.held_nanousd / NANO}
-            for name, b in found[:20]
-        ]
-        spent = found[0][1].nanousd / NANO if found else 0
-        cap = None if budget.max_usd is None else float(budget.max_usd)
-        uses.append(
-            {
-                "name": budget.name,
-                "agent": owner,
-                "scope": budget.scope,
-                "window": budget.window,
-                "max_usd": cap,
-                "spent_usd": spent,
-                "share": None if cap is None else spent / cap if cap else 1,
-                "ends_at": None if budget.window == "total" else window_of(budget.window, now)[1],
-                "accounts": accounts,
-            }
-        )
-    return uses
-
-
 async def overview(runtime: Serving) -> Json:
     ledger, settings = runtime.ledger, runtime.settings
     now = ledger.now()
-    today, minute = day_name(now), int(now // 60)
-    totals = await ledger.totals([hour_period(now - 3600), hour_period(now), today])
+    today, minute = (await Report(ReportQuery(utc_day(now), utc_day(now))).read(ledger)).total, int(now // 60)
+    totals = await ledger.totals([hour_period(now - 3600), hour_period(now)])
     by_minute = {**totals[hour_period(now - 3600)], **totals[hour_period(now)]}
     paused, upstreams = await ledger.paused_agents(), []
     for name, upstream in settings.models.upstreams.items():
@@ -174,19 +154,14 @@ async def overview(runtime: Serving) -> Json:
         lately = {"failure_share": round(health.failure_share, 3), "seconds": round(health.seconds, 3)}
         breakers = runtime.health.open_breakers(name)
         upstreams.append({"name": name, "attempts": health.attempts, **lately, "open_breakers": breakers})
-
-    def sum_today(*what: str) -> int:
-        return sum(value for name, value in totals[today].items() if name.rpartition("\t")[2] in what)
-
-    spent = sum_today("nanousd") / NANO
     minutes, agents = range(minute - 59, minute + 1), sorted({settings.default.name, *settings.agents, *paused})
     return {
         "now": now,
         "mode": settings.policy.mode,
         "capture": settings.capture is not None,
-        "today": {"spent_usd": spent, "calls": sum_today(*OUTCOMES), "stops": sum_today("stopped")},
+        "today": {"spent_usd": today["cost_usd"]} | today,
         "spend_by_minute": [{"at": at * 60, "usd": by_minute.get(str(at), 0) / NANO} for at in minutes],
-        "budgets": await budget_uses(runtime),
+        "budgets": await budget_uses(ledger, settings),
         "upstreams": upstreams,
         "agents": [{"name": name, "paused": name in paused} for name in agents],
     }

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy.budget.room import PARTS_OF_OWN_CAP, PARTS_OF_SHARED_BUDGET, UNSPENT, Balance, Limit
 from proxy.core.clock import NEVER
 from proxy.core.money import nanousd
+from proxy.core.tags import Tags, escaped
 from proxy.policy.schema import Budget, ConversationLimits
 from proxy.runs.conversation import Conversation
 
@@ -22,7 +24,9 @@ _KEPT_AFTER_WINDOW = 86400
 class Cap(Struct, frozen=True, gc=False):
     limit: Limit
     key: str  # the policy key of its dollar limit
-    budget: str = ""  # its name, unless it is the conversation's
+    budget: Budget | None = None  # unless it is the conversation's
+    holder: str = ""  # whose account in that budget it is: a key's print, an agent, or a tag's value
+    override: str = ""  # the name under which an operator may give it a size of its own
 
     @property
     def identity(self) -> str:
@@ -36,6 +40,14 @@ class Cap(Struct, frozen=True, gc=False):
     def share(self, balance: Balance) -> float:
         cap = self.limit.max_tokens
         return max(self.dollar_share(balance), balance.tokens / cap if cap else 0)
+
+
+class Spender(Struct, frozen=True):
+    """All that decides which accounts a call spends."""
+
+    key: str
+    agent: str
+    tags: Tags = {}
 
 
 def day_name(now: float) -> str:
@@ -58,22 +70,49 @@ def window_of(window: str, now: float) -> tuple[str, float]:
     return f"{window[0]}{int(now // seconds)}", (now // seconds + 1) * seconds
 
 
+def _scope_name(budget: Budget) -> str:
+    return f"tag:{budget.tag}" if budget.tag else budget.scope
+
+
 def budget_prefix(budget: Budget, owner: str, now: float) -> str:
-    return f"{BUDGET_PREFIX}{owner}/{budget.name}/{window_of(budget.window, now)[0]}/{budget.scope}/"
+    return f"{BUDGET_PREFIX}{owner}/{budget.name}/{window_of(budget.window, now)[0]}/{_scope_name(budget)}/"
 
 
-def budget_caps(budgets: Iterable[tuple[str, Budget]], key: str, agent: str, now: float) -> list[Cap]:
+def override_prefix(budget: Budget, owner: str) -> str:
+    """It names no window, so an override outlasts them."""
+    return f"{owner}/{budget.name}/{_scope_name(budget)}/"
+
+
+def tag_suffix(tag: str, value: str) -> str:
+    """Of every account and override of one tag's value."""
+    return f"/tag:{tag}/{escaped(value)}"
+
+
+def budget_cap(budget: Budget, owner: str, holder: str, now: float) -> Cap:
+    name, expires_at = escaped(holder), min(NEVER, window_of(budget.window, now)[1] + _KEPT_AFTER_WINDOW)
+    cap = None if budget.max_usd is None else nanousd(budget.max_usd)
+    parts = PARTS_OF_OWN_CAP if budget.is_one_task else PARTS_OF_SHARED_BUDGET
+    limit = Limit(budget_prefix(budget, owner, now) + name, expires_at, cap, parts=parts)
+    return Cap(limit, budget.policy_key(owner), budget, holder, override_prefix(budget, owner) + name)
+
+
+def budget_caps(budgets: Iterable[tuple[str, Budget]], spender: Spender, now: float) -> list[Cap]:
     """`budgets` come with the agent that owns them, or "" for the top level."""
-    caps = []
+    caps, tags = [], spender.tags
     for owner, budget in budgets:
-        account = budget_prefix(budget, owner, now) + {"key": key, "agent": agent, "all": ""}[budget.scope]
-        expires_at = min(NEVER, window_of(budget.window, now)[1] + _KEPT_AFTER_WINDOW)
-        cap = None if budget.max_usd is None else nanousd(budget.max_usd)
-        limit = Limit(
-            account, expires_at, cap, parts=PARTS_OF_OWN_CAP if budget.is_one_task else PARTS_OF_SHARED_BUDGET
-        )
-        caps.append(Cap(limit, budget.policy_key(owner), budget.name))
+        if all(tags.get(name) in values for name, values in budget.when.items()):
+            holders = {"key": spender.key, "agent": spender.agent, "all": "", "tag": tags.get(budget.tag or "", "")}
+            caps.append(budget_cap(budget, owner, holders[budget.scope], now))
     return caps
+
+
+def with_overrides(caps: Iterable[Cap], overrides: Mapping[str, int]) -> list[Cap]:
+    return [
+        replace(cap, limit=replace(cap.limit, max_nanousd=overrides[cap.override]))
+        if cap.override in overrides
+        else cap
+        for cap in caps
+    ]
 
 
 def thread_account(conversation: str, thread: str) -> str:

@@ -13,6 +13,7 @@ from proxy.policy.models import Deployment
 from proxy.policy.schema import ConversationLimits
 
 LEAST_USEFUL_TOKENS = 256
+_TAG_ADVICE = "To allow more, raise this one account with `loopfuse budget`, or"
 _TYPICAL_OUTPUT = 1000  # for telling which of two models is cheaper
 
 
@@ -139,6 +140,8 @@ def _advice(deployment: Deployment, key: str) -> str:
 
 def _spent_message(deployment: Deployment, cap: Cap, key: str) -> str:
     whose = "a budget that it shares" if cap.budget else "its budget"
+    if cap.budget and cap.budget.tag:  # an operator may have given this account a cap that the policy doesn't show
+        return f"loopfuse stopped this run: {whose} can't cover another call. {_TAG_ADVICE} {_advice(deployment, key)}"
     return f"loopfuse stopped this run: {whose} can't cover another call. To allow more, {_advice(deployment, key)}"
 
 

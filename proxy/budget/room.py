@@ -47,6 +47,7 @@ class HoldRequest(Struct, frozen=True):
     total: tuple[str, str]  # the period and name under which its cost is also summed
     if_lost: tuple[int, int] | None = None  # the most nanodollars and tokens to charge if its proxy dies
     has_waiters: bool = False  # other calls wait for room in one of its accounts
+    tagged: str = ""  # for a call with tags, the group in whose figures its cost is summed too
 
     def nanousd(self, output_tokens: int) -> int:
         return self.input_nanousd + output_tokens * self.nanousd_per_token

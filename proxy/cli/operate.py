@@ -33,7 +33,10 @@ def ps(remote: Remote, as_json: bool, everything: bool, sort: str | None, **filt
         print_json(answer)
     elif answer["conversations"]:
         rows = [_cells(conversation) for conversation in answer["conversations"]]
-        print_table(("ID", "AGENT", "MODEL", "STATUS", ">STEPS", ">SPENT", ">$/MIN", ">IDLE", "NAME"), rows)
+        print_table(
+            ("ID", "AGENT", "MODEL", "STATUS", ">STEPS", ">SPENT", ">$/MIN", ">IDLE", "NAME", "TAGS", "WOULD STOP"),
+            rows,
+        )
         if answer["next_offset"]:
             click.echo(f"There are more: add --offset {answer['next_offset']}")
     elif everything:
@@ -45,10 +48,20 @@ def ps(remote: Remote, as_json: bool, everything: bool, sort: str | None, **filt
 def _cells(c: Any) -> tuple[object, ...]:
     id = c["id"][:8] if sys.stdout.isatty() else c["id"]
     spent, burn = money(c["spent_usd"]), money(c["burn_usd_per_minute"])
-    return id, c["agent"], c["model"], _status(c), c["steps"], spent, burn, f"{c['idle_seconds']}s", c["label"]
+    figures = c["steps"], spent, burn, f"{c['idle_seconds']}s"
+    return id, c["agent"], c["model"], _status(c), *figures, c["label"], _tags(c), _would_stop(c)
 
 
-def _about(remote: Remote, method: str, id: str, action: str = "", body: object = None) -> Any:
+def _tags(c: Any) -> str:
+    return ", ".join(f"{name}={value}" for name, value in c["tags"].items())
+
+
+def _would_stop(c: Any) -> str:
+    stop = c["would_stop"]
+    return f"{stop['code']} after step {stop['after_steps']}, saving {money(stop['saved_usd'])}" if stop else ""
+
+
+def about(remote: Remote, method: str, id: str, action: str = "", body: object = None) -> Any:
     """Also takes the start of an id, or the caller's own name, of a recent conversation."""
     try:
         return remote.ask(method, f"conversations/{quote(id, safe='')}{action}", body)
@@ -66,13 +79,17 @@ def _about(remote: Remote, method: str, id: str, action: str = "", body: object 
 @click.argument("id")
 def show(remote: Remote, as_json: bool, id: str) -> None:
     """Show one conversation, call by call."""
-    c = _about(remote, "GET", id)
+    c = about(remote, "GET", id)
     if as_json:
         print_json(c)
         return
     used = f"{c['steps']} steps, {c['tokens']:,} tokens, {money(c['spent_usd'])}"
     used += "" if c["max_usd"] is None else f" of {money(c['max_usd'])}"
     click.echo(printable(f"{c['id']} ({c['agent']}): {_status(c)}, {used}"))
+    if c["tags"]:
+        click.echo(printable(f"Tags: {_tags(c)}"))
+    if c["would_stop"]:
+        click.echo(f"Enforcing would have stopped it: {_would_stop(c)}.")
     if c["reason"] or c["looping"]:
         click.echo(c["reason"] or f"Flagged as looping: it {c['looping']}.")
     rows, has_threads = [], len(c.get("threads", ())) > 1
@@ -83,7 +100,7 @@ def show(remote: Remote, as_json: bool, id: str) -> None:
         cost, took = "~" * call["estimated"] + money(call["cost_usd"]), f"{call['seconds']:.2f}s"
         actions = [f"{name} ({call['limit']})" if name == "truncated" else name for name in call["actions"]]
         findings = [f"{name} ({call[name]})" if name == "cache_lost" else name for name in call["findings"]]
-        guards = filter(None, [call["code"], "repeats" * call["repeating"], *actions, *findings])
+        guards = filter(None, [call["code"] or call["would_stop"], "repeats" * call["repeating"], *actions, *findings])
         rows.append(
             (
                 call["step"],
@@ -114,7 +131,7 @@ def _one_of(id: str | None, agent: str | None) -> None:
 def stop(remote: Remote, as_json: bool, id: str | None, agent: str | None) -> None:
     """Stop a conversation, and end its calls in flight."""
     _one_of(id, agent)
-    answer = _about(remote, "POST", id, "/stop") if id else _change_agent(remote, agent, "pause")
+    answer = about(remote, "POST", id, "/stop") if id else _change_agent(remote, agent, "pause")
     if as_json:
         print_json(answer)
     else:
@@ -131,7 +148,7 @@ def resume(remote: Remote, as_json: bool, id: str | None, agent: str | None, add
     if agent and add_usd is not None:
         raise click.UsageError("--add-usd is for a conversation; an agent's budgets are in the policy")
     body = {"add_usd": str(add_usd)} if add_usd else {}
-    answer = _about(remote, "POST", id, "/resume", body) if id else _change_agent(remote, agent, "resume")
+    answer = about(remote, "POST", id, "/resume", body) if id else _change_agent(remote, agent, "resume")
     if as_json:
         print_json(answer)
     elif id and answer["max_usd"] is not None:

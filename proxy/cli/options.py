@@ -51,6 +51,17 @@ def flag(name: str, **settings: Any) -> Callable[[Any], Any]:
     return click.option(f"--{name}", envvar=f"LOOPFUSE_{name.upper().replace('-', '_')}", show_envvar=True, **settings)
 
 
+def _tag(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise click.BadParameter("write a tag as NAME=VALUE, such as customer=acme")
+    return name.strip(), value
+
+
+def tag(help: str, *, multiple: bool) -> Callable[[Any], Any]:
+    return click.option("--tag", type=_tag, metavar="NAME=VALUE", multiple=multiple, help=help)
+
+
 as_usd = _parsed_by(_usd)
 as_url = _parsed_by(_url)
 policy = flag("policy", type=click.Path(path_type=Path), metavar="FILE", help="The policy. Default: the built-in one.")
@@ -62,13 +73,18 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @contextmanager
 def explained() -> Iterator[None]:
     """Mistakes that the user can mend get a message, not a traceback."""
-    from proxy.ledger.contract import LedgerUnusable
+    from proxy.core.errors import Refusal
+    from proxy.ledger.contract import LedgerUnavailable, LedgerUnusable
     from proxy.policy.document import PolicyError
 
     try:
         yield
     except (PolicyError, LedgerUnusable) as error:
         raise click.ClickException(str(error)) from None
+    except LedgerUnavailable as error:
+        raise click.ClickException(f"can't read the ledger: {error.why}") from None
+    except Refusal as error:
+        raise click.ClickException(error.message) from None
     except BrokenPipeError:
         raise
     except OSError as error:

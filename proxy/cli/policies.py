@@ -45,7 +45,7 @@ def check(file: Path, probe: bool) -> None:
         policy = load_policy(file)
         click.echo(f"{file} is valid.\n{summary.aligned(summary.limits_lines(policy))}")
         named = [upstream.api_key_env for upstream in policy.upstreams.values()]
-        named += [agent.key_env for agent in policy.agents.values()]
+        named += [key.env for agent in policy.agents.values() for key in agent.all_keys]
         if unset := ", ".join(name for name in named if name and not os.environ.get(name)):
             note = f"serving it needs these variables, which are not set here: {unset}"
             click.echo(summary.aligned([("note", note)]))
@@ -105,4 +105,4 @@ def new(as_json: bool) -> None:
         click.echo(json.dumps({"key": made, "key_sha256": key_digest(made)}))
     else:
         click.echo(f"Give this to the agent as its API key. It is not stored anywhere:\n\n  {made}\n")
-        click.echo(f"Put this in the policy:\n\nagents:\n  my-agent:\n    key_sha256: {key_digest(made)}")
+        click.echo(f"Put this in the policy:\n\nagents:\n  my-agent:\n    keys:\n      - sha256: {key_digest(made)}")

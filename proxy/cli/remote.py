@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import click
 import httpx
@@ -18,49 +18,62 @@ from proxy.cli import options
 from proxy.core.money import NANO, dollars
 
 DEFAULT_URL = "http://127.0.0.1:8787"
+_TIMEOUT = httpx.Timeout(600, connect=10)  # erasing walks the whole ledger
+_MOST_FITTED_ROWS = 500  # fitting a table to the terminal takes a millisecond a row
 
 
 class Remote:
     def __init__(self, url: str | None, ledger: str | None) -> None:
-        port, running = os.environ.get("LOOPFUSE_PORT"), token.running_here()
+        port, running = (
+            os.environ.get("LOOPFUSE_PORT"),
+            token.running_here(None if url else ledger) or token.running_here(),
+        )
         url = url or (f"http://127.0.0.1:{port}" if port else next(iter(running), DEFAULT_URL))
         self.url = url.removesuffix("/v1")
         self._is_local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")
-        self._token = os.environ.get(token.VARIABLE, "").strip()
+        self._token = (os.environ.get(token.VARIABLE) or os.environ.get(token.VIEWER_VARIABLE, "")).strip()
         if not self._token:
             path = (not ledger and running.get(self.url.replace("localhost", "127.0.0.1"))) or token.token_file(ledger)
             # This machine's token is not sent to another one.
             if not (self._is_local or self.url in running) or not path.is_file():
-                raise click.ClickException(
-                    f"no admin token for {self.url}: start `loopfuse serve`, or set {token.VARIABLE}"
-                )
+                raise Unreachable(f"no admin token for {self.url}: start `loopfuse serve`, or set {token.VARIABLE}")
             with options.explained():
                 self._token = path.read_text().strip()
 
     def ask(self, method: str, path: str, body: object = None, **query: str | int | None) -> Any:
-        given = {name: value for name, value in query.items() if value is not None}
+        given = [(name, str(value)) for name, value in query.items() if value is not None]
+        return json.loads(self.fetch(method, path, given, body))
+
+    def fetch(self, method: str, path: str, query: Sequence[tuple[str, str]], body: object = None) -> bytes:
         try:
             response = httpx.request(
-                method, f"{self.url}/admin/{path}", params=given, json=body, timeout=30, trust_env=not self._is_local,
-                headers={"Authorization": f"Bearer {self._token}"},
+                method, f"{self.url}/admin/{path}", params=tuple(query), json=body, timeout=_TIMEOUT,
+                trust_env=not self._is_local, headers={"Authorization": f"Bearer {self._token}"},
             )  # fmt: skip
-            answer = response.json()
-        except (httpx.HTTPError, ValueError):
-            raise click.ClickException(
-                f"no loopfuse answers at {self.url}; start `loopfuse serve`, or give --url"
-            ) from None
+            if response.is_success and response.headers["Content-Type"].startswith(("application/json", "text/csv")):
+                return response.content
+            message = response.json()["error"]["message"]
+        except (httpx.HTTPError, ValueError, KeyError, TypeError):
+            raise Unreachable(f"no loopfuse answers at {self.url}; start `loopfuse serve`, or give --url") from None
         if response.status_code == 401:
-            raise click.ClickException(
-                f"the proxy at {self.url} has another admin token; set {token.VARIABLE}, or give its --ledger"
-            )
-        if response.is_error:
-            kind = NotFound if response.status_code == 404 else click.ClickException
-            raise kind(answer["error"]["message"])
-        return answer
+            message = f"the proxy at {self.url} has another admin token; set {token.VARIABLE}, or give its --ledger"
+        raise (NotFound if response.status_code == 404 else click.ClickException)(message)
 
 
 class NotFound(click.ClickException):
     pass
+
+
+class Unreachable(click.ClickException):
+    pass
+
+
+def in_path(text: str) -> str:
+    """Clients would take a value such as `..` for a step up the path."""
+    return quote(text, safe="", errors="replace").replace(".", "%2E")
+
+
+url_option = options.flag("url", callback=options.as_url, help="The proxy. Default: the newest one running here.")
 
 
 def remote_command(function: Callable[..., None]) -> click.Command:
@@ -68,9 +81,8 @@ def remote_command(function: Callable[..., None]) -> click.Command:
     def with_remote(url: str | None, ledger: str | None, **arguments: Any) -> None:
         function(Remote(url, ledger), **arguments)
 
-    url = options.flag("url", callback=options.as_url, help="The proxy. Default: the newest one running here.")
     ledger = options.flag("ledger", metavar="PATH", help="The proxy's ledger, beside which its admin token lies.")
-    return click.command()(url(ledger(options.as_json(with_remote))))
+    return click.command()(url_option(ledger(options.as_json(with_remote))))
 
 
 def print_json(value: object) -> None:
@@ -83,13 +95,16 @@ def money(usd: float) -> str:
 
 def printable(text: object) -> str:
     """Agents choose names, and a terminal would obey the control characters in them."""
-    return "".join(character if character.isprintable() else " " for character in str(text))
+    text = str(text)
+    return text if text.isprintable() else "".join(each if each.isprintable() else " " for each in text)
 
 
 def print_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """A column whose title starts with `>` is aligned right."""
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
     shown = [at for at in range(len(columns)) if any(str(row[at]) for row in rows)]
+    if len(rows) > _MOST_FITTED_ROWS:
+        return _print_plain([columns[at] for at in shown], [[printable(row[at]) for at in shown] for row in rows])
     for at in shown:
         title, is_number = columns[at].lstrip(">"), columns[at].startswith(">")
         # On a narrow terminal only words give way, never an amount or an id.
@@ -102,3 +117,12 @@ def print_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
     if not console.is_terminal:
         console.width = 500
     console.print(table)
+
+
+def _print_plain(columns: Sequence[str], rows: list[list[str]]) -> None:
+    rows = [[title.lstrip(">") for title in columns], *rows]
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    line = " ".join(
+        f"{{:{'>' if title[0] == '>' else '<'}{width}}}" for title, width in zip(columns, widths, strict=True)
+    )
+    click.echo("\n".join(line.format(*row) for row in rows))

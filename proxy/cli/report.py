@@ -1,53 +1,79 @@
 """`loopfuse report`."""
 
-import csv
-import sys
+import json
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
+from multidict import MultiDict
 
-from proxy.cli.remote import Remote, money, print_json, print_table, remote_command
+from proxy.admin.report import Report, used_tags
+from proxy.admin.report_csv import as_csv
+from proxy.admin.report_query import MOST_DAYS, read_query
+from proxy.cli import options, reading
+from proxy.cli.remote import money, print_json, print_table, url_option
+from proxy.core.json import encode
+from proxy.ledger.contract import Ledger
 
-_TIMES = ("mean_seconds", "p95_seconds")
-_FIGURES = ("calls", "success_rate", "input_tokens", "output_tokens", "cost_usd", *_TIMES, "stops")
+_count, _share, _seconds = "{:,}".format, "{:.1%}".format, "{:.2f}s".format
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "calls": ("CALLS", _count), "success_rate": ("OK", _share), "input_tokens": ("IN", _count),
+    "cached_tokens": ("CACHED", _count), "output_tokens": ("OUT", _count), "reasoning_tokens": ("REASONING", _count),
+    "cost_usd": ("COST", money), "estimated_share": ("ESTIMATED", _share), "mean_seconds": ("MEAN", _seconds),
+    "p95_seconds": ("P95", _seconds), "stops": ("STOPS", _count), "refused_calls": ("REFUSED", _count),
+    "would_stops": ("WOULD STOP", _count), "would_refuse_calls": ("WOULD REFUSE", _count),
+    "would_save_usd": ("WOULD SAVE", money),
+}  # fmt: skip
+_ALWAYS_SHOWN = ("calls", "input_tokens", "output_tokens", "cost_usd", "stops")  # others only if any row has one
 
 
-@remote_command
-@click.option("--by", type=click.Choice(["day", "model", "agent"]), default="day", show_default=True)
+@click.command()
 @click.option(
-    "--days", default=30, type=click.IntRange(1, 400), show_default=True, help="How far back, today included."
+    "--by", multiple=True, metavar="FIELD", help="day (default), model, agent, upstream or a tag. Repeatable."
 )
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-def report(remote: Remote, as_json: bool, by: str, days: int, as_csv: bool) -> None:
-    """Calls, cost, latency and stops, and the month's projection."""
-    if as_json and as_csv:
+@click.option("--month", metavar="YYYY-MM|this|last", help="One calendar month, in UTC.")
+@click.option("--from", metavar="YYYY-MM-DD", help="The first day.")
+@click.option("--to", metavar="YYYY-MM-DD", help="The last day. Default: today.")
+@click.option("--days", type=click.IntRange(1, MOST_DAYS), help="How far back, today included. Default: 30.")
+@click.option("--agent", multiple=True, help="Only this agent's calls.")
+@click.option("--model", multiple=True, help="Only calls to this model.")
+@click.option("--upstream", multiple=True, metavar="NAME", help="Only calls to this upstream.")
+@options.tag("Only calls with this tag.", multiple=True)
+@click.option("--csv", "wants_csv", is_flag=True, help="Print CSV.")
+@options.as_json
+@url_option
+@reading.ledger_option
+def report(url: str | None, ledger: str | None, as_json: bool, wants_csv: bool, tag: Any, **given: Any) -> None:
+    """Calls, tokens, cost and stops, and the month's projection."""
+    if as_json and wants_csv:
         raise click.UsageError("choose --json or --csv")
-    answer = remote.ask("GET", "report", by=by, days=days)
-    if as_json:
-        print_json(answer)
-    elif as_csv:
-        writer = csv.writer(sys.stdout)
-        writer.writerow((by, *_FIGURES))
-        writer.writerows((_inert(row[by]), *(_plain(row[name]) for name in _FIGURES)) for row in answer["rows"])
+    query = [*tag, *[("format", "csv")] * wants_csv]
+    for name, values in given.items():
+        query += [(name, str(value)) for value in (values if type(values) is tuple else [values]) if value is not None]
+    answer = reading.read(url, ledger, "report", query, partial(_from_ledger, MultiDict(query)))
+    if wants_csv:
+        click.echo(answer, nl=False)
+    elif as_json:
+        print_json(json.loads(answer))
     else:
-        rows = [_cells(row[by], row) for row in answer["rows"]] + [_cells("total", answer["total"])]
-        print_table((by.upper(), ">CALLS", ">OK", ">IN", ">OUT", ">COST", ">MEAN", ">P95", ">STOPS"), rows)
-        spent, projected = money(answer["month_to_date_usd"]), money(answer["month_projection_usd"])
-        click.echo(f"This month: {spent} so far, {projected} projected.")
+        _print(json.loads(answer))
 
 
-def _inert(text: str) -> str:
-    """Callers choose model names. A spreadsheet must not run one, even where it splits cells at semicolons."""
-    text = text.replace(";", ";'")
-    return f"'{text}" if text.lstrip()[:1] in tuple('=+-@＝＋－＠"') else text
+async def _from_ledger(parameters: MultiDict[str], ledger: Ledger) -> bytes:
+    report = await Report(read_query(parameters, await used_tags(ledger), ledger.now())).read(ledger)
+    return await as_csv(report) if "format" in parameters else encode(await report.as_json())
 
 
-def _plain(number: float | None) -> str:
-    return "" if number is None else f"{number:.9f}".rstrip("0").rstrip(".")
+def _print(answer: Any) -> None:
+    by, total = answer["by"].split(","), answer["total"]
+    shown = {name: column for name, column in _COLUMNS.items() if name in _ALWAYS_SHOWN or total.get(name)}
 
+    def figures(row: Any) -> list[str]:
+        return ["" if row[name] is None else written(row[name]) for name, (_, written) in shown.items()]
 
-def _cells(name: str, row: Any) -> tuple[str, ...]:
-    times = ("" if row[key] is None else f"{row[key]:.2f}s" for key in _TIMES)
-    rate = "" if row["success_rate"] is None else f"{row['success_rate']:.1%}"
-    tokens = f"{row['input_tokens']:,}", f"{row['output_tokens']:,}"
-    return name, f"{row['calls']:,}", rate, *tokens, money(row["cost_usd"]), *times, f"{row['stops']:,}"
+    rows = [[row[name] or "(none)" for name in by] + figures(row) for row in answer["rows"]]
+    rows.append(["total", *[""] * (len(by) - 1), *figures(total)])
+    print_table([*map(str.upper, by), *(f">{title}" for title, _ in shown.values())], rows)
+    spent, projected = money(answer["month_to_date_usd"]), money(answer["month_projection_usd"])
+    click.echo(f"{answer['from']} to {answer['to']}, UTC. This month, in all: {spent} so far, {projected} projected.")

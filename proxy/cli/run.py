@@ -12,7 +12,8 @@ from typing import ClassVar
 
 import click
 
-from proxy.admin.report import build_report
+from proxy.admin.report import Report
+from proxy.admin.report_query import ReportQuery, utc_day
 from proxy.admin.views import thread_rows
 from proxy.cli import codex, options
 from proxy.cli.threads import tree_lines
@@ -135,14 +136,14 @@ class _Notes(Log):
 
 async def _run(settings: Settings, command: tuple[str, ...], cap: Decimal | None, implied_upstream: str | None) -> int:
     clock, notes = Clock(), _Notes()
-    ledger = SqliteLedger(in_memory(), clock)
+    ledger, began = SqliteLedger(in_memory(), clock), clock.now()
     runtime = Runtime(settings, ledger, clock, notes, secrets.token_urlsafe(24))
     async with serving(runtime, "127.0.0.1", 0) as url:
         with codex.guarding(command, _environment(url), f"{url}/v1", implied_upstream) as launch:
             status = await _supervise(*launch)
         await runtime.drain(2)
         await runtime.observer.history.flush(ledger)
-        total = (await build_report(ledger, "day", 400))["total"]
+        total = (await Report(ReportQuery(utc_day(began), utc_day(clock.now()))).read(ledger)).total
         dearest = await ledger.search(Query("spend", limit=10))
         trees = [await thread_rows(ledger, conversation.id) for conversation in dearest]
     calls = "1 call" if total["calls"] == 1 else f"{total['calls']} calls"

@@ -54,8 +54,11 @@ async def _serve(source: Source, port: int, location: str | None) -> None:
     content, clock, token_path = source.read(), Clock(), token.token_file(location)
     settings = source.load(content)
     admin_token = token.obtain_token(token_path)
+    if (viewer_token := os.environ.get(token.VIEWER_VARIABLE, "").strip()) == admin_token:
+        raise click.ClickException(f"{token.VIEWER_VARIABLE} is the admin token; give it a value of its own")
     ledger, warnings = await open_ledger(location, clock)
-    runtime = Runtime(settings, ledger, clock, Log(sys.stderr.buffer, readable=sys.stderr.isatty()), admin_token)
+    log = Log(sys.stderr.buffer, readable=sys.stderr.isatty())
+    runtime = Runtime(settings, ledger, clock, log, admin_token, viewer_token)
     _tune_process()
     stopping, reloader, reloads = asyncio.Event(), Reloader(runtime, source, content), set[asyncio.Task[None]]()
 
@@ -77,7 +80,7 @@ async def _serve(source: Source, port: int, location: str | None) -> None:
             cause = "the address is already in use" if error.errno == errno.EADDRINUSE else error.strerror
             message = f"can't listen on {source.host}:{port}: {cause}; change --port or --host"
             raise click.ClickException(message) from None
-        stack.enter_context(token.announced(url, token_path))
+        stack.enter_context(token.announced(url, token_path, location))
         where = token.VARIABLE if os.environ.get(token.VARIABLE) else token_path
         # Only a person's terminal gets the token; anything else may be a log.
         way_in = f"#token={quote(admin_token)}" if sys.stdout.isatty() else f" (its token is in {where})"

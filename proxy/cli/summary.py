@@ -1,6 +1,7 @@
 """The limits in force, in a few lines."""
 
 import ipaddress
+import time
 from contextlib import suppress
 from decimal import Decimal
 from urllib.parse import urlsplit
@@ -9,6 +10,8 @@ from proxy.core.money import dollars, nanousd
 from proxy.policy.schema import Budget, Policy, Rules
 from proxy.policy.settings import Settings
 from proxy.policy.values import duration_text
+
+_EXPIRY_NOTICE_SECONDS = 14 * 86400
 
 
 def limits_lines(policy: Policy) -> list[tuple[str, str]]:
@@ -21,6 +24,11 @@ def limits_lines(policy: Policy) -> list[tuple[str, str]]:
     lines.append(("loops", loops))
     if policy.agents:
         lines.append(("agents", ", ".join(policy.agents)))
+    for name, agent in policy.agents.items():
+        for at in [key.expires for key in agent.keys if key.expires is not None]:
+            if (left := at - time.time()) < _EXPIRY_NOTICE_SECONDS:
+                when = time.strftime("%Y-%m-%d at %H:%M UTC", time.gmtime(at))
+                lines.append(("note", f"a key of {name} {'expires' if left > 0 else 'expired'} on {when}"))
     return lines
 
 
@@ -38,7 +46,8 @@ def _run_limits(rules: Rules) -> str:
 
 def _budget(budget: Budget) -> str:
     window = {"hour": "an hour", "day": "a day", "month": "a month", "total": "in all"}[budget.window]
-    scope = "for everything" if budget.scope == "all" else f"for each {budget.scope}"
+    scope = "for everything" if budget.scope == "all" else f"for each {budget.tag or budget.scope}"
+    scope += "".join(f", when {name} is {' or '.join(values)}" for name, values in budget.when.items())
     return f"{budget.name}: {dollars(nanousd(budget.max_usd or Decimal(0)))} {window} {scope}"
 
 
@@ -61,7 +70,7 @@ def advice(settings: Settings) -> list[str]:
                 f"this local upstream has no price, so unknown models count as ${guess.input} in "
                 f"and ${guess.output} out a million tokens. Set {fix}"
             )
-    keyless = [name for name, agent in policy.agents.items() if not (agent.key_env or agent.key_sha256)]
+    keyless = [name for name, agent in policy.agents.items() if not agent.all_keys]
     if settings.by_key and keyless:
         notes.append(f"every call needs an agent key, so agents without one can't be used: {', '.join(keyless)}")
     if settings.capture:

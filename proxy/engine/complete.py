@@ -23,6 +23,7 @@ from proxy.engine.tries import Tries
 from proxy.guards.verdict import Run, Verdict
 from proxy.ledger.holds import Hold
 from proxy.policy.models import Deployment
+from proxy.upstream.client import request_id
 from proxy.upstream.failures import Failure, Kind, pause_after_success
 from proxy.upstream.pacing import BackoffGate
 
@@ -124,6 +125,7 @@ class Completion:
             return Attempt(
                 plan, services.model_label(quote.deployment), hold.request, hold.nanousd, result, reply,
                 charge, is_step, is_fallback, received.ran_away, our_limit * _has_reached(reply, our_limit),
+                request_id=request_id(received.headers or getattr(received.error, "headers", {})),
             )  # fmt: skip
 
         async def read_rest(stream: OpenStream, still_open: ExitStack) -> tuple[Attempt, bytes]:

@@ -4,20 +4,23 @@ It takes three trips to the ledger: to find the conversation, to hold an attempt
 and save the conversation. The last comes before the client sees the end of the reply, so its next step is recognised.
 """
 
+from contextlib import suppress
 from typing import Protocol
 
 from msgspec.structs import replace
 
-from proxy.core.errors import CallError
+from proxy.core.errors import CallError, Stopped
 from proxy.core.offload import work_on
 from proxy.engine import enforce, remember, shadow
 from proxy.engine.identify import identify
 from proxy.engine.outcome import Outcome
 from proxy.engine.services import Client, Services
-from proxy.guards import judge
+from proxy.guards import judge, stops
 from proxy.guards.verdict import Run, Verdict
-from proxy.ledger.contract import Save
+from proxy.ledger.contract import Counter, Ledger, LedgerUnavailable, Save
 from proxy.policy.schema import Policy, Rules
+from proxy.runs.conversation import ACTIVE_SECONDS
+from proxy.runs.recognise import digest
 
 
 class Mode(Protocol):
@@ -46,6 +49,10 @@ async def handle(services: Services, client: Client) -> None:
         return await client.finish(Outcome(caller, request, error=error))
 
     outcome = await mode.answer(services, run, verdict, client)
+    if isinstance(stopped := outcome.error or outcome.would_refuse, Stopped):
+        outcome = replace(
+            outcome, is_new_stop=await _is_new_stop(services.holds.ledger, run, verdict, stopped, outcome)
+        )
     now, returning, has_left = services.holds.ledger.now(), services.returning_tools, client.watch.has_left
     save = await work_on(request.body.raw, remember.call, run, verdict, outcome, now, returning, has_left)
     outcome = await _save(services, outcome, save)
@@ -61,6 +68,17 @@ async def handle(services: Services, client: Client) -> None:
     for attempt in outcome.attempts:
         if attempt.final:
             client.settled(outcome, attempt, await attempt.final)
+
+
+async def _is_new_stop(ledger: Ledger, run: Run, verdict: Verdict, stopped: Stopped, outcome: Outcome) -> bool:
+    """Calls that run side by side all find the stop new, so the ledger says which was first."""
+    if not stops.is_stopped_anew(run, verdict, stopped, enforced=stopped is outcome.error):
+        return False
+    thread = "" if stops.ends_conversation(run, stopped) else run.thread.id
+    which = digest(run.conversation.id, thread, stopped.code, stopped.stop.cap, str(verdict.shared.limits.starts))
+    with suppress(LedgerUnavailable):
+        return run.is_unrecorded or await ledger.count(Counter(f"stop/{which}", ACTIVE_SECONDS)) == 1
+    return True
 
 
 async def _save(services: Services, outcome: Outcome, save: Save) -> Outcome:

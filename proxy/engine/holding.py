@@ -8,13 +8,22 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from proxy.budget.accounts import SUB_AGENTS, Cap, budget_caps, conversation_caps, day_name, thread_account
+from proxy.budget.accounts import (
+    SUB_AGENTS,
+    Cap,
+    budget_caps,
+    conversation_caps,
+    day_name,
+    thread_account,
+    with_overrides,
+)
 from proxy.budget.charge import UNANSWERED_TOKENS, estimate
 from proxy.budget.plan import Plan, Quote, plan_call, quote
 from proxy.budget.room import PARTS_OF_OWN_CAP, UNSPENT, HoldRequest, Limit
 from proxy.core.actions import Actions
 from proxy.core.errors import TOO_COSTLY, Refusal, Stopped, busy
 from proxy.core.offload import work_on
+from proxy.core.tags import tags_text
 from proxy.engine.interrupts import Overdue, Watch
 from proxy.engine.outcome import Outcome
 from proxy.engine.question import Prompts, Question
@@ -22,9 +31,10 @@ from proxy.engine.services import COUNTING_PATHS, Order, Services
 from proxy.guards.limits import STEP_LIMIT, steps_before
 from proxy.guards.stops import operator_stop
 from proxy.guards.verdict import Run, Verdict
-from proxy.ledger.contract import Found, LedgerUnavailable, Lookup, total_name
+from proxy.ledger.contract import Found, LedgerUnavailable, Lookup
 from proxy.ledger.holds import Hold
 from proxy.ledger.lines import MOST_PASSES, Waiter
+from proxy.ledger.totals import Group
 from proxy.policy.models import Deployment
 from proxy.runs.conversation import MAIN
 from proxy.runs.state import unpack_prompt
@@ -198,10 +208,10 @@ class Holder:
 
     def _caps(self, now: float) -> Sequence[Cap]:
         run = self._run
-        if now // 3600 == run.now // 3600:
+        if now // 3600 == run.now // 3600:  # so no window has ended
             return run.caps
         own = conversation_caps(run.conversation, run.rules.conversation, run.caller.max_nanousd, now)
-        return own + budget_caps(run.caller.profile.budgets, run.payer, run.conversation.agent, now)  # new windows
+        return own + with_overrides(budget_caps(run.caller.profile.budgets, run.spender, now), run.overrides)
 
     def _quote(self, deployment: Deployment, now: float, per_call: int | None) -> Quote:
         prompt, most = self._prompts.of(deployment), deployment.settings.max_output_tokens
@@ -214,9 +224,11 @@ class Holder:
         quote, conversation = plan.quote, self._run.conversation
         if plan.most * max(quote.nanousd_per_token, quote.choices) > LARGEST_HOLD:
             raise Refusal(TOO_COSTLY, "loopfuse refused this call: its output limit times n is beyond reason.")
-        total = day_name(now), total_name(conversation.agent, self._services.model_label(quote.deployment), "nanousd")
+        label, tags = self._services.model_label(quote.deployment), tags_text(self._run.spender.tags)
+        group = Group(conversation.agent, label, quote.deployment.upstream.name, tags)
         lost = self.unanswered_tokens and estimate(quote, min(plan.most, self.unanswered_tokens), now)
         return HoldRequest(
             next(_HOLD_IDS), conversation.id, limits, quote.input_nanousd, quote.prompt.bound, quote.nanousd_per_token,
-            quote.choices, plan.least, plan.most, total, (lost.nanousd, lost.tokens) if lost else None,
+            quote.choices, plan.least, plan.most, (day_name(now), group.total("nanousd")),
+            (lost.nanousd, lost.tokens) if lost else None, tagged=group.name if tags else "",
         )  # fmt: skip

@@ -1,27 +1,31 @@
 """Finding a call's conversation and thread, and what they and the budgets have spent."""
 
+import asyncio
 import re
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from proxy.apis.api import ConversationApi
 from proxy.apis.request import Request
-from proxy.budget.accounts import SUB_AGENTS, budget_caps, conversation_caps, day_suffix
+from proxy.budget.accounts import SUB_AGENTS, Spender, budget_caps, conversation_caps, day_suffix, with_overrides
 from proxy.core.clock import NEVER
 from proxy.core.errors import Refusal
 from proxy.core.offload import work_on
+from proxy.core.tags import tags_from, tags_text
 from proxy.engine.other_threads import with_other_threads
 from proxy.engine.services import Services
 from proxy.engine.threads import ThreadFinder, main_thread_claim
 from proxy.guards.verdict import Run
-from proxy.ledger.contract import Counter, Ledger, Lookup
+from proxy.ledger.contract import Counter, Ledger, LedgerUnavailable, Lookup
 from proxy.policy.caller import Caller
-from proxy.runs.conversation import Conversation
+from proxy.runs.conversation import MAIN, Conversation
 from proxy.runs.names import read_names
-from proxy.runs.recognise import Recogniser, digest, id_mark
+from proxy.runs.recognise import Recogniser, conversation_id, id_mark
 from proxy.runs.state import unpack_shared
+from proxy.runs.tags import claimed_tags, kept_tags
 
 SINGLE_CALL_SECONDS = 3600  # for embeddings and the like, which no later call continues
 _PLAIN_ID = re.compile(r"[\w.:@/-]{1,128}", re.ASCII)
@@ -33,15 +37,16 @@ async def identify(services: Services, caller: Caller, request: Request, *, fail
         caller.check_model(model)
     callers_cap = caller.max_nanousd
     now, ours = services.holds.ledger.now(), _spends_our_key(caller, request)
-    scope, payer = caller.scope(caller.settings.holds_every_key), caller.identity(ours)
-    names = read_names(caller.headers, request, caller.key)
+    scope, claimed = caller.scope(caller.settings.holds_every_key), claimed_tags(caller, request.body.fields)
+    spender = Spender(caller.identity(ours), profile.name, kept_tags(caller, claimed, request.body.fields))
+    names = read_names(caller.headers, request, caller.key, claimed)
     name, recogniser = names.session, await work_on(request.body.raw, Recogniser, request, scope, names)
     has_history = isinstance(request.api, ConversationApi)
     lifetime = limits.idle_expiry if has_history or name else SINGLE_CALL_SECONDS
     new = Conversation(
-        digest(scope, name)[:16] if name else secrets.token_hex(8), profile.name,
+        conversation_id(scope, name) if name else secrets.token_hex(8), profile.name,
         name if name and _PLAIN_ID.fullmatch(name) and name != caller.key else "", recogniser.opening, now, now,
-        NEVER if lifetime is None else now + lifetime,
+        NEVER if lifetime is None else now + lifetime, tags=tags_text(spender.tags),
     )  # fmt: skip
     counters = {}
     if profile.agent and profile.agent.requests_per_minute:
@@ -50,9 +55,10 @@ async def identify(services: Services, caller: Caller, request: Request, *, fail
         counters["opening"] = Counter(f"opening/{recogniser.opening}", 60, only_if_new=True)
     if name and not names.thread and not recogniser.asks_for_title:
         counters["main"] = replace(main_thread_claim(new.id), only_if_new=True)
-    shared = budget_caps(profile.budgets, payer, profile.name, now)
+    shared = budget_caps(profile.budgets, spender, now)
     suffixes = [SUB_AGENTS, *filter(None, [day_suffix(limits, now)])]
-    lookup = Lookup(new, (), [cap.limit.account for cap in shared], suffixes, [*counters.values()], scope=scope)
+    accounts, overrides = [cap.limit.account for cap in shared], [cap.override for cap in shared]
+    lookup = Lookup(new, (), accounts, suffixes, [*counters.values()], scope=scope, overrides=overrides)
     if request.references and ours and caller.is_verified:
         await check_ownership(services.holds.ledger, scope, request.references)
 
@@ -64,16 +70,38 @@ async def identify(services: Services, caller: Caller, request: Request, *, fail
         dict(zip(counters, found.counts, strict=False)),
     )
     run = Run(
-        caller, request, recogniser, payer, now, services.clock.monotonic(), conversation,
+        caller, request, recogniser, spender, now, services.clock.monotonic(), conversation,
         unpack_shared(conversation.state), place.thread, place.state, place.prompt,
-        conversation_caps(conversation, limits, callers_cap, now) + shared, found.balances, found.is_new, place.is_new,
-        place.probe, place.next_thread,
+        conversation_caps(conversation, limits, callers_cap, now) + with_overrides(shared, found.overrides),
+        found.balances, found.is_new, place.is_new, place.probe, place.next_thread,
         is_unrecorded=place.is_unrecorded,
         is_paused=found.paused,
         openings=counts.get("opening", (0, 0))[0],
         agent_calls=counts.get("agent", (0, 0)),
+        overrides=found.overrides,
     )  # fmt: skip
+    if conversation.tags != new.tags:
+        run = await _with_inherited_tags(services.holds.ledger, run)
     return run if run.is_unrecorded else await with_other_threads(services.holds.ledger, run)
+
+
+async def _with_inherited_tags(ledger: Ledger, run: Run) -> Run:
+    """A call's own tags win. Those of the main thread also become the conversation's."""
+    stored, kept = tags_from(run.conversation.tags), run.caller.settings.policy.tags
+    tags = {name: value for name, value in stored.items() if name in kept} | dict(run.spender.tags)
+    if run.thread.id == MAIN:
+        run = replace(run, conversation=replace(run.conversation, tags=tags_text(stored | tags)))
+    if tags == run.spender.tags:
+        return run
+    spender, balances, overrides = replace(run.spender, tags=tags), dict(run.balances), dict[str, int]()
+    caps = budget_caps(run.caller.profile.budgets, spender, run.now)
+    with suppress(LedgerUnavailable):  # the hold that follows will meet that too
+        more, overrides = await asyncio.gather(
+            ledger.balances([cap.limit.account for cap in caps]), ledger.overrides([cap.override for cap in caps])
+        )
+        balances |= more
+    caps = [cap for cap in run.caps if not cap.budget] + with_overrides(caps, overrides)
+    return replace(run, spender=spender, caps=caps, balances=balances, overrides=overrides)
 
 
 def _spends_our_key(caller: Caller, request: Request) -> bool:

@@ -13,8 +13,7 @@ from proxy.budget.plan import Plan
 from proxy.budget.room import Balance, HoldRequest
 from proxy.core.actions import ActionName, GuardAction
 from proxy.core.chat import Reply
-from proxy.core.errors import CallError, Stopped
-from proxy.guards.stops import ends_conversation
+from proxy.core.errors import CallError
 from proxy.guards.verdict import Run, Verdict
 from proxy.policy.caller import Caller
 from proxy.policy.models import Deployment
@@ -35,6 +34,7 @@ class Attempt(Struct, frozen=True):
     ran_away: bool  # its reply repeated one passage without end
     truncated_at: int = 0  # the limit of ours that cut its reply short
     final: "asyncio.Task[Attempt] | None" = None  # itself again, once we have read on after giving it up
+    request_id: str = ""  # the provider's
 
     @property
     def deployment(self) -> Deployment:
@@ -66,6 +66,7 @@ class Outcome(Struct, frozen=True):
     )
     would_refuse: CallError | None = None  # in shadow mode
     enforced: bool = True  # else its actions are what enforcing would have done
+    is_new_stop: bool = False  # it is the first call to meet its stop, or in shadow mode its would-be stop
 
     def acted(self, *actions: GuardAction) -> "Outcome":
         return replace(self, actions=(*self.actions, *actions))
@@ -80,14 +81,6 @@ class Outcome(Struct, frozen=True):
     @property
     def is_estimated(self) -> bool:
         return any([attempt.charge.estimated for attempt in self.attempts])
-
-    @property
-    def is_new_stop(self) -> bool:
-        """For the conversation, or for a sub-agent that stops alone."""
-        run, error = self.run, self.error
-        if not (run and isinstance(error, Stopped)):
-            return False
-        return (run.conversation if ends_conversation(run, error) else run.thread).status != error.code
 
     def explanation(self) -> tuple[list[str], str]:
         """(the names of its actions, the policy key that bound the call)"""

@@ -48,6 +48,8 @@ def call(
     if isinstance(stopped := error or outcome.would_refuse, Stopped):
         shared, state = stops.after_stop(run, shared, state, stopped, answered=outcome.has("answered"))
         state = replace(state, follow=follow.after_stop(state.follow, now)) if error else state
+        if not error and outcome.is_new_stop and stops.ends_conversation(run, stopped):
+            shared = stops.after_would_stop(run, shared, stopped)
     expects_retry = has_history and (has_left or reply.is_empty if reply else _may_be_lost(run, outcome))
     if expects_retry:
         state = replace(state, follow=follow.before_retry(state.follow))

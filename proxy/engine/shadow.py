@@ -9,7 +9,7 @@ from proxy.apis.single_shot import EMBEDDINGS
 from proxy.budget.plan import Plan, Quote
 from proxy.budget.room import HoldRequest, uncapped
 from proxy.core.actions import GuardAction
-from proxy.core.errors import CallError, Refusal, Stopped
+from proxy.core.errors import TOO_COSTLY, CallError, Refusal, Stop, Stopped
 from proxy.engine.complete import Completion
 from proxy.engine.holding import Holder
 from proxy.engine.outcome import Outcome, judged
@@ -56,7 +56,9 @@ class _UncappedHolder(Holder):
         try:
             enforced = super()._plan(deployments, now)[0]
         except (Refusal, Stopped) as refusal:
-            self.would_refuse = refusal
+            # Most agents go no further after a call that is too costly, so it counts as a stop.
+            is_end = refusal.code == TOO_COSTLY
+            self.would_refuse = Stopped(Stop(refusal.code, refusal.message, refusal.limit)) if is_end else refusal
         else:
             if enforced.downgraded_for:
                 self._actions.add("downgraded", enforced.bound_by)

@@ -67,13 +67,13 @@ def steps_before(run: Run, verdict: Verdict) -> int:
     return (verdict.state.limits if run.is_sub_agent else verdict.shared.limits).steps_before
 
 
-def _steps_used(run: Run, verdict: Verdict) -> int:
+def steps_used(run: Run, verdict: Verdict) -> int:
     return run.balances.get(run.steps_account, UNSPENT).steps - steps_before(run, verdict)
 
 
 def reached(run: Run, verdict: Verdict) -> Stop | None:
     limits = run.rules.conversation
-    if limits.max_steps is not None and _steps_used(run, verdict) >= limits.max_steps:
+    if limits.max_steps is not None and steps_used(run, verdict) >= limits.max_steps:
         return STEP_LIMIT
     if limits.max_duration is not None and run.now - verdict.shared.limits.started_at > limits.max_duration:
         return TIME_LIMIT
@@ -82,7 +82,7 @@ def reached(run: Run, verdict: Verdict) -> Stop | None:
 
 def warn(run: Run, verdict: Verdict) -> Verdict:
     limits, state = run.rules.conversation, verdict.state.limits
-    if used := passed_warning(_steps_used(run, verdict) / limits.max_steps if limits.max_steps else 0, limits):
+    if used := passed_warning(steps_used(run, verdict) / limits.max_steps if limits.max_steps else 0, limits):
         verdict = verdict.acted("warned", "conversation.max_steps")
     if not limits.tell_model or run.is_restart or run.thread.kind == "side":
         return verdict
@@ -96,7 +96,7 @@ def warn(run: Run, verdict: Verdict) -> Verdict:
 
 def is_too_early_to_answer(run: Run, verdict: Verdict) -> bool:
     least = run.rules.tools.min_steps
-    return least is not None and not verdict.state.limits.reasked_early_answer and _steps_used(run, verdict) + 1 < least
+    return least is not None and not verdict.state.limits.reasked_early_answer and steps_used(run, verdict) + 1 < least
 
 
 def after_reply(state: LimitsState, findings: Sequence[str]) -> LimitsState:

@@ -5,10 +5,11 @@ A loop's stop is its thread's own, and a budget's is shared by all. The others f
 
 from msgspec.structs import replace
 
+from proxy.budget.room import UNSPENT
 from proxy.core.errors import CallError, Stop, Stopped
 from proxy.guards import limits, loops
 from proxy.guards.verdict import Run, Verdict
-from proxy.runs.state import SharedState, State
+from proxy.runs.state import SharedState, State, WouldStop
 
 
 def operator_stop(*, paused: bool) -> Stopped:
@@ -60,3 +61,18 @@ def after_stop(
     if ends_conversation(run, error) and not (shared.stop and shared.stop.cap and not stop.cap):
         shared = replace(shared, stop=replace(stop, answered=False))
     return shared, replace(state, stop=replace(stop, answered=True) if answered else stop)
+
+
+def is_stopped_anew(run: Run, verdict: Verdict, error: Stopped, *, enforced: bool) -> bool:
+    """As far as the call could tell when it arrived."""
+    if not ends_conversation(run, error):
+        return run.thread.status != error.code if enforced else run.state.stop is None
+    if enforced:
+        return run.conversation.status != error.code
+    known = run.shared.would_stop
+    return not known or (known.starts != verdict.shared.limits.starts and not (error.stop.cap and run.shared.stop))
+
+
+def after_would_stop(run: Run, shared: SharedState, error: Stopped) -> SharedState:
+    spent = run.balances.get(run.conversation.id, UNSPENT).nanousd
+    return replace(shared, would_stop=WouldStop(error.code, error.limit, run.steps, spent, shared.limits.starts))

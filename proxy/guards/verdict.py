@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from proxy.apis.request import Request
-from proxy.budget.accounts import Cap, all_steps, thread_account
+from proxy.budget.accounts import Cap, Spender, all_steps, thread_account
 from proxy.budget.room import Balance
 from proxy.core.actions import ActionName, GuardAction
 from proxy.core.chat import Turn
@@ -27,7 +27,7 @@ class Run(Struct, frozen=True):
     caller: Caller
     request: Request  # as sent
     recogniser: Recogniser
-    payer: str  # whose key budgets it spends
+    spender: Spender
     now: float  # by the ledger's clock
     started: float  # by the monotonic one, for deadlines
     conversation: Conversation
@@ -48,6 +48,7 @@ class Run(Struct, frozen=True):
     predecessor: Thread | None = None  # the last thread that began as this one did
     has_old_task: bool = False  # this new sub-agent was given an earlier one's task
     child_with_old_task: str = ""  # the last such sub-agent of this thread
+    overrides: Mapping[str, int] = {}  # of its budgets' caps
 
     @property
     def rules(self) -> Rules:

@@ -1,7 +1,7 @@
 """What a ledger does. Each operation is one atomic, durable step, so any number of proxies can share a store."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
@@ -14,6 +14,8 @@ LEASE_SECONDS = 30  # a proxy that has not renewed for this long is dead, and it
 LOST_KEPT_SECONDS = 86400
 OPEN_CALLS_READ = 200
 THREADS_READ = 2000
+ACCOUNTS_READ = 100
+GROUPS_READ = 500  # at a time
 
 
 class LedgerUnavailable(Refusal):
@@ -52,6 +54,7 @@ class Lookup(Struct, frozen=True):
     reads_open_calls: bool = False  # ...or if the scope has open calls
     scope: str = ""  # of open calls. A thread's own are closed when a request continues it
     last_probes: Sequence[Probe] = ()
+    overrides: Sequence[str] = ()
 
 
 class Missed(Struct, frozen=True):
@@ -69,6 +72,7 @@ class Found(Struct, frozen=True):
     thread: Thread | None = None  # None until its first call has ended
     prompt: bytes = b""  # its `PromptState`
     was_taken: bool = False  # the mark was, by another request
+    overrides: dict[str, int] = {}  # those that exist
 
 
 class Grant(Struct, frozen=True):
@@ -87,6 +91,7 @@ class Settlement(Struct, frozen=True):
     tokens: int = 0
     steps: int = 0
     without_steps: str = ""  # an account in which they don't count
+    is_estimated: bool = False
 
 
 class Amendment(Struct, frozen=True):
@@ -118,6 +123,7 @@ class Query(Struct, frozen=True):
     active_since: float = 0
     offset: int = 0
     limit: int = 50
+    tag: str = ""  # as `tag_pattern` writes it
 
 
 class Records(Struct, frozen=True):
@@ -126,10 +132,10 @@ class Records(Struct, frozen=True):
     calls: list[tuple[str, bytes, float]]  # conversation, record, expiry
     totals: dict[tuple[str, str], int]  # (period, name) to the amount to add
     brief_periods: dict[str, float]  # periods that expire, and when
+    groups: dict[tuple[str, str], list[int]] = {}  # (period, group) to the `FIGURES` to add
 
 
-def total_name(agent: str, model: str, what: str) -> str:
-    return f"{agent}\t{model}\t{what}"
+GroupFigures = tuple[str, Sequence[int]]
 
 
 class Ledger(Protocol):
@@ -174,7 +180,7 @@ class Ledger(Protocol):
     async def balances(self, accounts: Sequence[str]) -> dict[str, Balance]: ...
 
     async def accounts(self, prefix: str) -> dict[str, Balance]:
-        """The budget accounts whose name starts so: at most the thousand that have spent most."""
+        """The budget accounts whose name starts so: the `ACCOUNTS_READ` that have spent most."""
 
     async def conversations(self, ids: Sequence[str]) -> list[Conversation]:
         """Those of them that exist."""
@@ -198,5 +204,23 @@ class Ledger(Protocol):
         """The latest records, oldest first."""
 
     async def totals(self, periods: Sequence[str]) -> Mapping[str, Mapping[str, int]]: ...
+
+    def groups(self, period: str, tag: str = "") -> AsyncIterator[Sequence[GroupFigures]]:
+        """Those that have the tag, if one is given. They come a few at a time, so that calls can go on meanwhile."""
+
+    async def merge_groups(self, period: str, into: Mapping[str, str]) -> None:
+        """Removes each group, and adds its figures to the other's."""
+
+    async def override(self, name: str, max_nanousd: int | None) -> None:
+        """None removes it."""
+
+    async def overrides(self, names: Sequence[str]) -> dict[str, int]:
+        """Those of them that exist."""
+
+    async def overrides_under(self, prefix: str) -> dict[str, int]:
+        """At most `ACCOUNTS_READ`."""
+
+    async def erase(self, conversations: Sequence[str], suffix: str = "") -> None:
+        """All that is kept of these, and any account or override whose name ends in `suffix`."""
 
     async def close(self) -> None: ...

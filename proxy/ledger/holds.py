@@ -25,7 +25,9 @@ class Hold:
         self._settle, self._settlement = settle, Settlement(request.id)
 
     def charge(self, charge: Charge, *, is_step: bool = False, without_steps: str = "") -> None:
-        self._settlement = Settlement(self.request.id, charge.nanousd, charge.tokens, int(is_step), without_steps)
+        self._settlement = Settlement(
+            self.request.id, charge.nanousd, charge.tokens, int(is_step), without_steps, charge.estimated
+        )
 
     def __enter__(self) -> Self:
         return self

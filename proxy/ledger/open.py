@@ -6,7 +6,9 @@ from pathlib import Path
 from proxy.core.clock import Clock
 from proxy.ledger.contract import Ledger, LedgerUnusable
 from proxy.ledger.sqlite import SqliteLedger
+from proxy.ledger.sqlite_database import ReadOnly
 from proxy.ledger.sqlite_file import SqliteFile
+from proxy.ledger.sqlite_opening import open_to_read
 
 
 def state_folder() -> Path:
@@ -20,10 +22,10 @@ def ledger_path(location: str | None) -> Path | None:
     return Path(location).expanduser() if location else state_folder() / "ledger.db"
 
 
-async def open_ledger(location: str | None, clock: Clock) -> tuple[Ledger, list[str]]:
+async def open_ledger(location: str | None, clock: Clock, *, only_to_read: bool = False) -> tuple[Ledger, list[str]]:
     """Also gives warnings."""
     if path := ledger_path(location):
-        return SqliteLedger(SqliteFile(path), clock), []
+        return SqliteLedger(ReadOnly(open_to_read(path)) if only_to_read else SqliteFile(path), clock), []
     assert location
     if not location.startswith(("redis://", "rediss://")):
         raise LedgerUnusable("--ledger takes a file's path, or a redis:// or rediss:// URL")
@@ -36,7 +38,7 @@ async def open_ledger(location: str | None, clock: Clock) -> tuple[Ledger, list[
     except ValueError:
         raise LedgerUnusable("the Redis URL is malformed; write it like redis://host:6379/0") from None
     try:
-        return ledger, await ledger.open()
+        return ledger, await ledger.open(only_to_read=only_to_read)
     except LedgerUnusable:
         await ledger.close()
         raise

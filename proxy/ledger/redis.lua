@@ -5,6 +5,7 @@
 
 local NEVER, P = 1e11, 'loopfuse:'
 local LEASE, LOST_KEPT, PARTS_ALONE, MARKS_READ, OPEN_CALLS_READ, THREADS_READ = 30, 86400, 2, 8, 200, 2000
+local ACCOUNTS_READ, FIGURES, GROUPS_KEPT = 100, 17, 430 * 86400
 local call, args = redis.call, cjson.decode(ARGV[2])
 local now, owner, number, answered = tonumber(ARGV[3]), ARGV[4], tonumber(ARGV[5]), tonumber(ARGV[6])
 if not now then
@@ -90,7 +91,8 @@ local function conversation_reply(c) return {c[1], c[4], c[5] or 0, c[6] or 0, c
 
 local function save_conversation(c, body)
   local key = P .. 'c:' .. c.id
-  call('HSET', key, 'body', body, 'expires_at', real(c.expires_at), 'last_at', real(c.last_at), 'agent', c.agent)
+  call('HSET', key, 'body', body, 'expires_at', real(c.expires_at), 'last_at', real(c.last_at), 'agent', c.agent,
+    'tags', c.tags)
   call('HSETNX', key, 'status', 'running')
   expire(key, c.expires_at)
 end
@@ -206,6 +208,33 @@ local function count(counter)
   return {number, real(expires_at)}
 end
 
+-- Groups: a hash for each period, of their figures as a MessagePack array.
+
+local function add_to_group(period, name, changes)
+  local key = P .. 'g:' .. period
+  local packed = call('HGET', key, name)
+  local figures = packed and cmsgpack.unpack(packed) or {}
+  for i = 1, FIGURES do figures[i] = (figures[i] or 0) + (changes[i] or 0) end
+  call('HSET', key, name, cmsgpack.pack(figures))
+  if not packed and call('TTL', key) < 0 then expire(key, now + GROUPS_KEPT) end
+end
+
+-- Overrides: a key each, and a sorted set of their names.
+
+local function overrides(names)
+  local found = {}
+  for _, name in ipairs(names) do
+    local nanousd = call('GET', P .. 'ov:' .. name)
+    if nanousd then found[#found + 1] = {name, nanousd} end
+  end
+  return found
+end
+
+local function remove_override(name)
+  call('DEL', P .. 'ov:' .. name)
+  call('ZREM', P .. 'overridden', name)
+end
+
 -- Holds: one hash for each proxy. A proxy's lease is its score in `owners`.
 
 local OWNERS, PROXY, KEPT = P .. 'owners', P .. 'p:' .. owner, 30 * 86400
@@ -223,13 +252,19 @@ local function add(account, changes)
   index_account(account, b)
 end
 
--- A hold: accounts, nanousd, tokens, period, total, output tokens, and the nanousd and tokens to charge if it is lost.
+-- A hold: accounts, nanousd, tokens, period, total, output tokens, the nanousd and tokens to charge if it is lost, and
+-- its group if it has tags.
 
-local function charge(h, nanousd, tokens, steps, without_steps, holds)
+local function charge(h, nanousd, estimated, tokens, steps, without_steps, holds)
   for _, account in ipairs(h[1]) do
     add(account, {nanousd, tokens, account == without_steps and 0 or steps, holds * h[2], holds * h[3], holds})
   end
   if nanousd ~= 0 then call('HINCRBY', P .. 'sum:' .. h[4], h[5], int(nanousd)) end
+  if estimated ~= 0 then call('HINCRBY', P .. 'sum:' .. h[4], string.gsub(h[5], 'nanousd$', '') .. 'estimated', int(estimated)) end
+  if (h[9] or '') ~= '' and (nanousd ~= 0 or estimated ~= 0) then
+    add_to_group(h[4], h[9], {nanousd, estimated})
+    add_to_group(string.sub(h[4], 1, 7), h[9], {nanousd, estimated})
+  end
 end
 
 local function held(owner, id)
@@ -240,7 +275,7 @@ end
 local function lose(owner, id)
   local h = held(owner, id)
   h[7], h[8] = h[7] or h[2], h[8] or h[3]
-  charge(h, h[7], h[8], 0, '', -1)
+  charge(h, h[7], h[7], h[8], 0, '', -1)
   call('HDEL', P .. 'h:' .. owner, id)
   call('SET', P .. 'lost:' .. id, cmsgpack.pack(h), 'EX', LOST_KEPT)
   return h[7]
@@ -286,7 +321,7 @@ function operations.find()
     counts[i] = not (c and counter.only_if_new) and count(counter) or {0, real(now)}
   end
   return {c and conversation_reply(c) or {}, balances, matched, counts, call('SISMEMBER', P .. 'paused', args.new.agent),
-    thread_id, {t[1], t[2] or ''}, mark and mark.score < 0 and 1 or 0}
+    thread_id, {t[1], t[2] or ''}, mark and mark.score < 0 and 1 or 0, overrides(args.overrides)}
 end
 
 function operations.hold()
@@ -316,7 +351,7 @@ function operations.hold()
   end
   local lost = given(r.if_lost) or {nanousd, tokens}
   call('HSET', key, r.id, cmsgpack.pack({accounts, nanousd, tokens, r.total[1], r.total[2], granted,
-    math.min(nanousd, lost[1]), math.min(tokens, lost[2])}))
+    math.min(nanousd, lost[1]), math.min(tokens, lost[2]), r.tagged}))
   expire(key, now + KEPT)
   renew()
   return answer(granted, tightest, 0)
@@ -324,14 +359,15 @@ end
 
 function operations.settle()
   local s = args
+  local estimated = s.is_estimated and s.nanousd or 0
   local h, lost = held(owner, s.hold), call('GET', P .. 'lost:' .. s.hold)
   if lost then call('DEL', P .. 'lost:' .. s.hold) end
   if h then
     call('HDEL', P .. 'h:' .. owner, s.hold)
-    charge(h, s.nanousd, s.tokens, s.steps, s.without_steps, -1)
+    charge(h, s.nanousd, estimated, s.tokens, s.steps, s.without_steps, -1)
   elseif lost then
     h = cmsgpack.unpack(lost)
-    charge(h, s.nanousd - h[7], s.tokens - h[8], s.steps, s.without_steps, 0)
+    charge(h, s.nanousd - h[7], estimated - h[7], s.tokens - h[8], s.steps, s.without_steps, 0)
   end
   return h and 1
 end
@@ -446,7 +482,7 @@ function operations.balances()
 end
 
 function operations.accounts()
-  args = call('ZREVRANGE', P .. 'in:' .. args, 0, 999)
+  args = call('ZREVRANGE', P .. 'in:' .. args, 0, ACCOUNTS_READ - 1)
   return operations.balances()
 end
 
@@ -464,11 +500,12 @@ function operations.scan()
   local q, from, found = args[1], args[2], {}
   local ids = call('ZREVRANGE', P .. 'by:' .. q.sort, from, from + args[3] - 1)
   for _, id in ipairs(ids) do
-    local c = call('HMGET', P .. 'c:' .. id, 'expires_at', 'last_at', 'status', 'halted', 'agent')
+    local c = call('HMGET', P .. 'c:' .. id, 'expires_at', 'last_at', 'status', 'halted', 'agent', 'tags')
     if c[1] and tonumber(c[1]) > now then
       if tonumber(c[2]) >= q.active_since then
         local status = (c[4] == '1' or (c[3] ~= 'running' and c[3] ~= 'finished')) and 'stopped' or c[3]
-        if (q.agent == '' or q.agent == c[5]) and (q.status == '' or q.status == status) then found[#found + 1] = id end
+        if (q.agent == '' or q.agent == c[5]) and (q.status == '' or q.status == status)
+          and string.find(c[6] or '', q.tag, 1, true) then found[#found + 1] = id end
       elseif q.sort == 'recent' then
         return {found, 0}
       end
@@ -500,6 +537,63 @@ function operations.record()
   end
   for _, total in ipairs(args.totals) do call('HINCRBY', P .. 'sum:' .. total[1], total[2], int(total[3])) end
   for period, expires_at in pairs(args.brief_periods) do expire(P .. 'sum:' .. period, expires_at) end
+  for _, group in ipairs(args.groups) do add_to_group(unpack(group)) end
+end
+
+-- As one MessagePack array of [name, figures], which the proxy reads far faster than many replies.
+function operations.groups()
+  local period, cursor, pattern, count = unpack(args)
+  local scanned = call('HSCAN', P .. 'g:' .. period, cursor, 'MATCH', pattern, 'COUNT', count)
+  local entries = scanned[2]
+  for i = 1, #entries, 2 do entries[i] = '\146' .. cmsgpack.pack(entries[i]) end
+  return {scanned[1], struct.pack('>BI4', 0xdd, #entries / 2) .. table.concat(entries)}
+end
+
+function operations.merge_groups()
+  for name, other in pairs(args[2]) do
+    local packed = call('HGET', P .. 'g:' .. args[1], name)
+    if packed then
+      add_to_group(args[1], other, cmsgpack.unpack(packed))
+      call('HDEL', P .. 'g:' .. args[1], name)
+    end
+  end
+end
+
+function operations.override()
+  if not given(args[2]) then return remove_override(args[1]) end
+  call('SET', P .. 'ov:' .. args[1], int(args[2]))
+  call('ZADD', P .. 'overridden', 0, args[1])
+end
+
+function operations.overrides() return overrides(args) end
+
+-- One stretch of all keys. Gives where the next begins.
+function operations.erase()
+  local suffix, is_erased = args[2], {}
+  for _, id in ipairs(args[1]) do is_erased[id] = true end
+  local function belongs(name)
+    return is_erased[string.match(name, '^[^/ ]*')] or (suffix ~= '' and string.sub(name, -#suffix) == suffix)
+  end
+  local scanned = call('SCAN', args[3], 'MATCH', P .. '*', 'COUNT', 500)
+  for _, key in ipairs(scanned[2]) do
+    local kind, name = string.match(key, '^loopfuse:(%a+):(.*)')
+    if kind == 'm' or kind == 'o' or kind == 'oce' then
+      for _, entry in ipairs(call('ZRANGE', key, 0, -1)) do
+        if belongs(entry) then
+          if kind == 'oce' then close_calls(name, entry) else call('ZREM', key, entry) end
+        end
+      end
+    elseif kind == 'lost' then
+      for _, account in ipairs(cmsgpack.unpack(call('GET', key))[1]) do
+        if belongs(account) then call('DEL', key) end
+      end
+    elseif kind and belongs(name) then
+      if kind == 'ov' then remove_override(name) else call('DEL', key) end
+      if kind == 'a' then call('ZREM', P .. 'in:' .. (string.match(name, '^b/.*/') or ''), name) end
+      for _, index in ipairs(kind == 'c' and {'recent', 'burn', 'spend', 'expiry'} or {}) do call('ZREM', P .. 'by:' .. index, name) end
+    end
+  end
+  return scanned[1]
 end
 
 -- Each proxy numbers its writes. One that comes after a later one was given up on, and must not run.
@@ -516,7 +610,7 @@ local function admit(even_if_full)
   return loss
 end
 
-local READS = {knows = 1, balances = 1, accounts = 1, conversations = 1, threads = 1, scan = 1}
-local EVEN_IF_FULL = {settle = 1, leave = 1, halt = 1, resume = 1, pause = 1}
+local READS = {knows = 1, balances = 1, accounts = 1, conversations = 1, threads = 1, scan = 1, groups = 1, overrides = 1}
+local EVEN_IF_FULL = {settle = 1, leave = 1, halt = 1, resume = 1, pause = 1, override = 1, erase = 1}
 local loss = not READS[ARGV[1]] and admit(EVEN_IF_FULL[ARGV[1]])
 return {real(now), operations[ARGV[1]]() or 0, loss}

@@ -1,7 +1,7 @@
 """The ledger in Redis or Valkey, shared by any number of proxies. The work is done in redis.lua."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,11 +12,14 @@ from redis.exceptions import RedisError, ResponseError
 from proxy.budget.room import Balance, HoldRequest
 from proxy.core.clock import Clock
 from proxy.ledger.contract import (
+    ACCOUNTS_READ,
+    GROUPS_READ,
     LEASE_SECONDS,
     Amendment,
     Counter,
     Found,
     Grant,
+    GroupFigures,
     Ledger,
     LedgerUnavailable,
     LedgerUnusable,
@@ -30,12 +33,15 @@ from proxy.ledger.contract import (
 from proxy.ledger.redis_link import TIMEOUT_SECONDS, RedisLink
 from proxy.runs.conversation import Conversation, Thread
 
-FORMAT = 2
+FORMAT = 3
 PREFIX = "loopfuse:"
 _SCAN_STRETCH = 250
+_ERASED_A_WALK = 5000
+_OVERRIDDEN = f"{PREFIX}overridden"
 _pack = msgspec.msgpack.Encoder().encode
 _unpack = msgspec.msgpack.Decoder(Conversation).decode
 _unpack_thread = msgspec.msgpack.Decoder(Thread).decode
+_unpack_groups = msgspec.msgpack.Decoder(list[tuple[str, tuple[int, ...]]]).decode
 
 
 def _conversation(reply: list[Any]) -> Conversation:
@@ -49,6 +55,10 @@ def _balances(reply: list[Any]) -> dict[str, Balance]:
     return {account.decode(): Balance(*numbers) for account, numbers in reply}
 
 
+def _overrides(reply: list[Any]) -> dict[str, int]:
+    return {name.decode(): int(nanousd) for name, nanousd in reply}
+
+
 class RedisLedger(Ledger):
     def __init__(self, url: str, clock: Clock | None = None) -> None:
         """Without a clock, the server's is used."""
@@ -58,7 +68,7 @@ class RedisLedger(Ledger):
         self._estimated = 0
         self._is_open = False
 
-    async def open(self) -> list[str]:
+    async def open(self, *, only_to_read: bool = False) -> list[str]:
         """Gives warnings about the server's settings."""
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
@@ -67,6 +77,9 @@ class RedisLedger(Ledger):
                         f"this Redis holds a ledger of another format, likely from a newer loopfuse; this one reads "
                         f"up to {FORMAT}. Upgrade loopfuse, or choose another database"
                     )
+                if only_to_read:
+                    await self._run("balances", [])
+                    return []
                 # Older records are brought up to date as they are read.
                 await self._redis.set(f"{PREFIX}format", FORMAT)
                 await self._run("balances", [])
@@ -99,11 +112,11 @@ class RedisLedger(Ledger):
         reply = await self._run("find", lookup, _pack(lookup.new))
         if len(reply) == 1:
             return Missed(reply[0])
-        stored, balances, probe, counts, paused, thread_id, (thread, prompt), was_taken = reply
+        stored, balances, probe, counts, paused, thread_id, (thread, prompt), was_taken, overrides = reply
         return Found(
             _conversation(stored) if stored else lookup.new, _balances(balances), probe, not stored,
             [(count, float(ends_at)) for count, ends_at in counts], bool(paused), thread_id.decode(),
-            _unpack_thread(thread) if thread else None, prompt, bool(was_taken),
+            _unpack_thread(thread) if thread else None, prompt, bool(was_taken), _overrides(overrides),
         )  # fmt: skip
 
     async def hold(self, request: HoldRequest) -> Grant:
@@ -160,10 +173,11 @@ class RedisLedger(Ledger):
         return _balances(await self._run("accounts", prefix))
 
     async def conversations(self, ids: Sequence[str]) -> list[Conversation]:
-        return [_conversation(reply) for reply in await self._run("conversations", ids)]
+        stretches = [ids[start : start + _SCAN_STRETCH] for start in range(0, len(ids), _SCAN_STRETCH)]
+        return [_conversation(reply) for some in stretches for reply in await self._run("conversations", some)]
 
     async def search(self, query: Query) -> list[Conversation]:
-        filtered = query.agent or query.status or query.active_since
+        filtered = query.agent or query.status or query.active_since or query.tag
         start, skip = (0, query.offset) if filtered else (query.offset, 0)
         stretch = _SCAN_STRETCH if filtered else query.limit
         ids: list[bytes] = []
@@ -191,6 +205,7 @@ class RedisLedger(Ledger):
             "calls": [(conversation, expires_at) for conversation, _, expires_at in records.calls],
             "totals": [(*key, value) for key, value in records.totals.items()],
             "brief_periods": records.brief_periods,
+            "groups": [(*key, figures) for key, figures in records.groups.items()],
         }
         await self._run("record", arguments, *(record for _, record, _ in records.calls))
 
@@ -203,6 +218,38 @@ class RedisLedger(Ledger):
             pipeline.hgetall(f"{PREFIX}sum:{period}")
         found = zip(periods, await self._command(pipeline.execute()), strict=True)
         return {period: {name.decode(): int(value) for name, value in sums.items()} for period, sums in found}
+
+    async def groups(self, period: str, tag: str = "") -> AsyncIterator[Sequence[GroupFigures]]:
+        cursor, seen = "0", set[str]()  # a scan may give an entry twice
+        while True:
+            following, packed = await self._run("groups", (period, cursor, f"*{tag}*", GROUPS_READ))
+            groups = [group for group in _unpack_groups(packed) if group[0] not in seen]
+            seen.update([name for name, _ in groups])
+            yield groups
+            if (cursor := following.decode()) == "0":
+                return
+
+    async def merge_groups(self, period: str, into: Mapping[str, str]) -> None:
+        await self._run("merge_groups", (period, into))
+
+    async def override(self, name: str, max_nanousd: int | None) -> None:
+        await self._run("override", (name, max_nanousd))
+
+    async def overrides(self, names: Sequence[str]) -> dict[str, int]:
+        return _overrides(await self._run("overrides", names))
+
+    async def overrides_under(self, prefix: str) -> dict[str, int]:
+        names = await self._command(
+            self._redis.zrangebylex(_OVERRIDDEN, f"[{prefix}", f"({prefix}\x7f", 0, ACCOUNTS_READ)
+        )
+        return await self.overrides([name.decode() for name in names])
+
+    async def erase(self, conversations: Sequence[str], suffix: str = "") -> None:
+        """Nothing lists a conversation's marks, so this walks all keys, a stretch at a time."""
+        for start in range(0, max(1, len(conversations)), _ERASED_A_WALK):
+            ids, cursor = conversations[start : start + _ERASED_A_WALK], "0"
+            while (cursor := (await self._run("erase", (ids, suffix, cursor))).decode()) != "0":
+                pass
 
     async def close(self) -> None:
         if self._is_open:

@@ -3,15 +3,18 @@
 import asyncio
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from proxy.budget.room import Balance, HoldRequest, grantable
 from proxy.core.clock import NEVER, Clock
 from proxy.ledger.contract import (
+    ACCOUNTS_READ,
+    GROUPS_READ,
     LEASE_SECONDS,
     LOST_KEPT_SECONDS,
     THREADS_READ,
@@ -19,6 +22,7 @@ from proxy.ledger.contract import (
     Counter,
     Found,
     Grant,
+    GroupFigures,
     Ledger,
     LedgerUnavailable,
     Lookup,
@@ -28,9 +32,11 @@ from proxy.ledger.contract import (
     Save,
     Settlement,
 )
-from proxy.ledger.sqlite_accounts import ADD_TOTAL, COLUMNS
+from proxy.ledger.sqlite_accounts import ADD_GROUP, ADD_TOTAL, COLUMNS
 from proxy.ledger.sqlite_conversations import CONVERSATION, SqliteConversations
 from proxy.ledger.sqlite_database import Database
+from proxy.ledger.sqlite_erasing import erase
+from proxy.ledger.totals import FIGURES, oldest_month
 from proxy.runs.conversation import Conversation, Thread
 
 _ORDER = {"recent": "last_at", "spend": "a.nanousd", "burn": "burn_nanousd"}
@@ -43,6 +49,7 @@ _STATUS = {
 # Expired rows are found by walking each table a stretch at a time, which spares every write an index on expiry.
 _SWEPT = ("accounts", "conversations", "threads", "open_calls", "marks", "tallies", "calls", "totals", "lost")
 _SWEEP_ROWS = 500
+_decode_groups = msgspec.json.Decoder(list[tuple[str, tuple[int, ...]]]).decode
 
 
 class SqliteLedger(Ledger):
@@ -84,7 +91,9 @@ class SqliteLedger(Ledger):
             self._renew(now)
         nanousd, tokens = request.nanousd(granted), request.tokens(granted)
         row = (request.id, self._owner, "\n".join(balances), nanousd, tokens, *request.total, *request.lost(granted))
-        if self._sql("INSERT OR IGNORE INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row).rowcount:
+        if self._sql(
+            "INSERT OR IGNORE INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*row, request.tagged)
+        ).rowcount:
             for limit in request.limits:
                 b = balances[limit.account]
                 balances[limit.account] = b = Balance(
@@ -97,18 +106,18 @@ class SqliteLedger(Ledger):
         return self._database.write(self._release, settlement)
 
     def _release(self, s: Settlement) -> bool:
-        columns, key = "accounts, nanousd, tokens, period, total", (s.hold,)
+        columns, key = "accounts, nanousd, tokens, period, total, tagged", (s.hold,)
         is_held = row = self._sql(f"SELECT {columns} FROM holds WHERE key = ?", key).fetchone()
         if not (row := row or self._sql(f"SELECT {columns} FROM lost WHERE key = ?", key).fetchone()):
             return False
         self._sql(f"DELETE FROM {'holds' if is_held else 'lost'} WHERE key = ?", key)
-        accounts, nanousd, tokens, period, total = row
+        accounts, nanousd, tokens, day, total, group = row
+        estimated = s.nanousd * s.is_estimated - (0 if is_held else nanousd)
         held = (-nanousd, -tokens, -1) if is_held else (0, 0, 0)
         nanousd, tokens = (s.nanousd, s.tokens) if is_held else (s.nanousd - nanousd, s.tokens - tokens)
         for account in accounts.split("\n"):
             self._accounts.add(account, nanousd, tokens, s.steps * (account != s.without_steps), *held)
-        if nanousd:
-            self._accounts.costs[period, total] += nanousd
+        self._accounts.add_cost(day, total, group, nanousd, estimated)
         return True
 
     async def amend(self, amendment: Amendment) -> bool:
@@ -138,6 +147,10 @@ class SqliteLedger(Ledger):
             for stretches in range(1, least + 20):
                 if not await self._database.write(self._sweep, table) and stretches >= least:
                     break
+        await self._change(
+            f"DELETE FROM groups WHERE (key, name) IN (SELECT key, name FROM groups WHERE key < ? LIMIT {_SWEEP_ROWS})",
+            oldest_month(self.now()),
+        )
         charged = await self._database.write(self._reap)  # the last write, so that no failure hides its charge
         await self._database.checkpoint()
         return charged
@@ -170,11 +183,13 @@ class SqliteLedger(Ledger):
 
     def _lose(self, which: str, *parameters: str) -> int:
         orphans = self._sql(
-            f"SELECT key, accounts, lost_nanousd, lost_tokens, period, total FROM holds WHERE {which}", parameters
+            f"SELECT key, accounts, lost_nanousd, lost_tokens, period, total, tagged FROM holds WHERE {which}",
+            parameters,
         ).fetchall()
         for row in orphans:
-            self._release(Settlement(row[0], row[2], row[3]))
-            self._sql("REPLACE INTO lost VALUES (?, ?, ?, ?, ?, ?, ?)", (*row, self.now() + LOST_KEPT_SECONDS))
+            self._release(Settlement(row[0], row[2], row[3], is_estimated=True))
+            kept = (*row[:6], self.now() + LOST_KEPT_SECONDS, row[6])
+            self._sql("REPLACE INTO lost VALUES (?, ?, ?, ?, ?, ?, ?, ?)", kept)
         return sum(row[2] for row in orphans)
 
     def _sweep(self, table: str) -> bool:
@@ -207,8 +222,8 @@ class SqliteLedger(Ledger):
 
     async def accounts(self, prefix: str) -> dict[str, Balance]:
         rows = await self._database.read(
-            f"SELECT key, {COLUMNS} FROM accounts WHERE key >= ?1 AND key < ?1 || '~' AND expires_at > ?2 "
-            "ORDER BY nanousd DESC LIMIT 1000",
+            f"SELECT key, {COLUMNS} FROM accounts WHERE key >= ?1 AND key < ?1 || char(127) "
+            f"AND expires_at > ?2 ORDER BY nanousd DESC LIMIT {ACCOUNTS_READ}",
             (prefix, self.now()),
         )
         return {row[0]: Balance(*row[1:]) for row in rows}
@@ -233,8 +248,9 @@ class SqliteLedger(Ledger):
         join = "LEFT JOIN accounts a USING (key)" if query.sort == "spend" else ""
         rows = await self._database.read(
             f"SELECT c.key FROM conversations c {join} WHERE c.expires_at > ?1 AND last_at >= ?2 AND ?3 IN ('', agent) "
-            f"AND {_STATUS[query.status]} ORDER BY {_ORDER[query.sort]} DESC, last_at DESC, c.key LIMIT ?4 OFFSET ?5",
-            (self.now(), query.active_since, query.agent, query.limit, query.offset),
+            f"AND instr(tags, ?6) AND {_STATUS[query.status]} "
+            f"ORDER BY {_ORDER[query.sort]} DESC, last_at DESC, c.key LIMIT ?4 OFFSET ?5",
+            (self.now(), query.active_since, query.agent, query.limit, query.offset, query.tag),
         )
         found = {conversation.id: conversation for conversation in await self.conversations([row[0] for row in rows])}
         return [found[key] for (key,) in rows if key in found]
@@ -268,6 +284,7 @@ class SqliteLedger(Ledger):
             self._database.db.executemany(
                 ADD_TOTAL, [(*key, value, expiry.get(key[0], NEVER)) for key, value in records.totals.items()]
             )
+            self._database.db.executemany(ADD_GROUP, [(*key, *figures) for key, figures in records.groups.items()])
 
         self._recorded += len(records.calls)
         await self._database.write(write)
@@ -285,6 +302,44 @@ class SqliteLedger(Ledger):
         for period, name, value in await self._database.read(query, (json.dumps(list(periods)),)):
             totals[period][name] = value
         return totals
+
+    async def groups(self, period: str, tag: str = "") -> AsyncIterator[Sequence[GroupFigures]]:
+        # As one text, since a thread that builds many rows takes Python's lock from the calls for each of them.
+        query = (
+            f"SELECT json_group_array(json_array(name, json_array({', '.join(FIGURES)}))), max(name) FROM "
+            f"(SELECT * FROM groups WHERE key = ? AND name > ? AND instr(name, ?) ORDER BY name LIMIT {GROUPS_READ})"
+        )
+        last = ""
+        while last is not None:
+            ((rows, last),) = await self._database.read(query, (period, last, tag))
+            yield _decode_groups(rows)
+
+    async def merge_groups(self, period: str, into: Mapping[str, str]) -> None:
+        def write() -> None:
+            self._accounts.flush()
+            for name, other in into.items():
+                if row := self._sql(
+                    "DELETE FROM groups WHERE key = ? AND name = ? RETURNING *", (period, name)
+                ).fetchall():
+                    self._sql(ADD_GROUP, (period, other, *row[0][2:]))
+
+        await self._database.write(write)
+
+    async def override(self, name: str, max_nanousd: int | None) -> None:
+        if max_nanousd is None:
+            await self._change("DELETE FROM overrides WHERE key = ?", name)
+        else:
+            await self._change("REPLACE INTO overrides VALUES (?, ?)", name, max_nanousd)
+
+    async def overrides(self, names: Sequence[str]) -> dict[str, int]:
+        return await self._database.write(self._runs.overrides, names)
+
+    async def overrides_under(self, prefix: str) -> dict[str, int]:
+        query = f"SELECT * FROM overrides WHERE key >= ?1 AND key < ?1 || char(127) LIMIT {ACCOUNTS_READ}"
+        return dict(await self._database.read(query, (prefix,)))
+
+    async def erase(self, conversations: Sequence[str], suffix: str = "") -> None:
+        await erase(self._database, conversations, suffix)
 
     async def close(self) -> None:
         with suppress(LedgerUnavailable):

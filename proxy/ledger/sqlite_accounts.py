@@ -8,9 +8,14 @@ from msgspec.structs import astuple
 
 from proxy.budget.room import UNSPENT, Balance
 from proxy.core.clock import NEVER
+from proxy.ledger.totals import FIGURES, month_of
 
 COLUMNS = "nanousd, tokens, steps, held_nanousd, held_tokens, holds"
 ADD_TOTAL = "INSERT INTO totals VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET value = value + excluded.value"
+_ADD_FIGURES = "INSERT INTO groups VALUES (?, ?, {}) ON CONFLICT DO UPDATE SET {}"
+_SUMS = [f"{figure} = {figure} + excluded.{figure}" for figure in FIGURES]
+ADD_GROUP = _ADD_FIGURES.format(", ".join("?" * len(FIGURES)), ", ".join(_SUMS))
+_ADD_GROUP_COST = _ADD_FIGURES.format(", ".join("??".ljust(len(FIGURES), "0")), ", ".join(_SUMS[:2]))
 
 
 class Accounts:
@@ -18,7 +23,8 @@ class Accounts:
         self.db = db
         self._read: dict[str, tuple[Balance, float]] = {}  # with its expiry
         self._changed: set[str] = set()
-        self.costs: defaultdict[tuple[str, str], int] = defaultdict(int)
+        self._costs: defaultdict[tuple[str, str], int] = defaultdict(int)
+        self._group_costs: list[tuple[str, str, int, int]] = []
 
     def balance(self, account: str, now: float) -> Balance:
         if account not in self._read:
@@ -39,15 +45,26 @@ class Accounts:
         if (balance := self.balance(account, 0)) is not UNSPENT:
             self.put(account, Balance(*[max(0, sum(pair)) for pair in zip(astuple(balance), changes, strict=True)]))
 
+    def add_cost(self, day: str, total: str, group: str, nanousd: int, estimated: int) -> None:
+        if nanousd:
+            self._costs[day, total] += nanousd
+        if estimated:
+            self._costs[day, total.removesuffix("nanousd") + "estimated"] += estimated
+        if group and (nanousd or estimated):
+            self._group_costs += [(period, group, nanousd, estimated) for period in (day, month_of(day))]
+
     def flush(self) -> None:
         if self._changed:
             rows = [(account, *astuple(self._read[account][0]), self._read[account][1]) for account in self._changed]
             self.db.executemany("REPLACE INTO accounts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
-        if self.costs:
-            self.db.executemany(ADD_TOTAL, [(*key, nanousd, NEVER) for key, nanousd in self.costs.items()])
+        if self._costs:
+            self.db.executemany(ADD_TOTAL, [(*key, nanousd, NEVER) for key, nanousd in self._costs.items()])
+        if self._group_costs:
+            self.db.executemany(_ADD_GROUP_COST, self._group_costs)
         self.forget()
 
     def forget(self) -> None:
         self._read.clear()
         self._changed.clear()
-        self.costs.clear()
+        self._costs.clear()
+        self._group_costs.clear()

@@ -14,7 +14,7 @@ from proxy.runs.conversation import MAIN, MARKS_READ, Conversation, Probe, Store
 
 CONVERSATION = (
     "c.key, agent, label, opening, started_at, last_at, c.expires_at, status, model, burn_nanousd, memory, halted, "
-    "granted_nanousd, resumes, as_of"
+    "granted_nanousd, resumes, as_of, tags"
 )
 _FIND_MARKS = f"""
     SELECT taken, at, uses, c.key, thread, last_at, status, {CONVERSATION}
@@ -23,8 +23,9 @@ _FIND_MARKS = f"""
     ORDER BY taken, at DESC LIMIT {MARKS_READ}"""
 _SAVE_CONVERSATION = """
     INSERT INTO conversations
-    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, iif(?8 = '', 'running', ?8), ?9, ?10, 0, 0, 0, ?11, ?12)
+    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, iif(?8 = '', 'running', ?8), ?9, ?10, 0, 0, 0, ?11, ?12, ?14)
     ON CONFLICT DO UPDATE SET last_at = ?6, expires_at = ?7, model = ?9, burn_nanousd = ?10, as_of = max(as_of, ?11),
+    tags = ?14,
     status = iif(?13 AND ?11 >= as_of AND ?8 != '', ?8, status),
     memory = iif(?13 AND ?11 >= as_of AND length(?12), ?12, memory)"""
 _SAVE_THREAD = """
@@ -67,7 +68,12 @@ class SqliteConversations:
             [(0, now) if row and each.only_if_new else self.count(each) for each in lookup.counters],
             bool(self._sql("SELECT 1 FROM paused WHERE key = ?", (new.agent,)).fetchone()),
             thread_id, thread and Thread(*thread[:-1]), thread[-1] if thread else b"", bool(mark and mark.taken),
+            self.overrides(lookup.overrides),
         )  # fmt: skip
+
+    def overrides(self, names: Sequence[str]) -> dict[str, int]:
+        query = "SELECT key, max_nanousd FROM overrides WHERE key = ?"
+        return dict([row for name in names for row in self._sql(query, (name,))])
 
     def _take_first(self, probes: Sequence[Probe], lookup: Lookup, now: float) -> tuple[int, StoredMark | None, Any]:
         """(which probe matched, the mark that it took, that conversation's row)"""
@@ -105,7 +111,7 @@ class SqliteConversations:
         self._sql(
             _SAVE_CONVERSATION,
             (c.id, c.agent, c.label, c.opening, c.started_at, c.last_at, c.expires_at, c.status, c.model,
-             c.burn_nanousd, c.as_of if is_current else 0, c.state, is_current),
+             c.burn_nanousd, c.as_of if is_current else 0, c.state, is_current, c.tags),
         )  # fmt: skip
 
     def save(self, save: Save) -> dict[str, Balance]:

@@ -87,7 +87,10 @@ class Database:
         return True
 
     async def read(self, sql: str, parameters: Any = ()) -> list[Any]:
-        return self.db.execute(sql, parameters).fetchall()
+        try:
+            return self.db.execute(sql, parameters).fetchall()
+        except sqlite3.Error as error:
+            raise LedgerUnavailable(error) from None
 
     async def follow_path(self) -> None:
         pass
@@ -95,8 +98,21 @@ class Database:
     async def checkpoint(self) -> None:
         pass
 
+    async def empty_log(self) -> None:
+        pass
+
     def close(self) -> None:
         pass
+
+
+class ReadOnly(Database):
+    """For a command that reads a ledger by itself."""
+
+    def _begin(self) -> None:
+        self.db.execute("BEGIN")
+
+    def close(self) -> None:
+        self.db.close()
 
 
 def in_memory() -> Database:

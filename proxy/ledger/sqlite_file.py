@@ -11,7 +11,7 @@ from typing import Any
 
 from proxy.ledger.contract import LedgerUnavailable, LedgerUnusable
 from proxy.ledger.sqlite_database import Database, Write
-from proxy.ledger.sqlite_opening import OpenFile
+from proxy.ledger.sqlite_opening import LOG_LIMIT, OpenFile
 
 _WRITERS_KEPT_SECONDS = 30 * 86400
 
@@ -89,6 +89,13 @@ class SqliteFile(Database):
 
     async def checkpoint(self) -> None:
         await self._start_checkpoint()
+
+    async def empty_log(self) -> None:
+        """It holds old copies of deleted rows. The first write after a checkpoint cuts it to its limit."""
+        await self.write(self.execute, "PRAGMA journal_size_limit = 0")
+        await self.checkpoint()
+        await self.write(self.execute, "SELECT 1")
+        await self.write(self.execute, LOG_LIMIT)
 
     def _start_checkpoint(self) -> asyncio.Future[None]:
         return asyncio.get_running_loop().run_in_executor(self._checkpoint_thread, self._file.checkpoint)

@@ -48,6 +48,17 @@ MIGRATIONS = [
     ) WITHOUT ROWID;
     CREATE TABLE writers (key TEXT PRIMARY KEY, commits INT, at REAL) WITHOUT ROWID;
     """,
+    """
+    ALTER TABLE conversations ADD COLUMN tags TEXT NOT NULL DEFAULT '';
+    ALTER TABLE holds ADD COLUMN tagged TEXT NOT NULL DEFAULT '';
+    ALTER TABLE lost ADD COLUMN tagged TEXT NOT NULL DEFAULT '';
+    CREATE TABLE overrides (key TEXT PRIMARY KEY, max_nanousd INT) WITHOUT ROWID;
+    CREATE TABLE groups (
+        key TEXT, name TEXT, nanousd INT, estimated INT, ok INT, stopped INT, refused INT, failed INT, abandoned INT,
+        input INT, cached INT, cache_write INT, output INT, reasoning INT, microseconds INT, stops INT,
+        would_stops INT, would_refuse INT, would_save INT, PRIMARY KEY (key, name)
+    ) WITHOUT ROWID;
+    """,
 ]
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from proxy.ledger.contract import LedgerUnusable
 from proxy.ledger.sqlite_format import APPLICATION_ID, MIGRATIONS, migrate
 
+LOG_LIMIT = "PRAGMA journal_size_limit = 67108864"
 _TURN_PATIENCE_SECONDS = 5
 
 
@@ -20,9 +21,13 @@ def _connect(path: Path, timeout: float) -> sqlite3.Connection:
     return db
 
 
-def _inspect(path: Path) -> None:
+def _read_only(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True, timeout=5, isolation_level=None)
+
+
+def _inspect(path: Path, *, checks_pages: bool = True) -> None:
     """Read-only, so that a file we refuse is left as it was."""
-    with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True, timeout=5)) as db:
+    with closing(_read_only(path)) as db:
         (application,) = db.execute("PRAGMA application_id").fetchone()
         (version,) = db.execute("PRAGMA user_version").fetchone()
         if application != APPLICATION_ID and db.execute("SELECT 1 FROM sqlite_master").fetchone():
@@ -34,8 +39,24 @@ def _inspect(path: Path) -> None:
                 f"{path} has ledger format {version}, from a newer loopfuse; this one reads up to {len(MIGRATIONS)}. "
                 "Upgrade loopfuse, or choose another --ledger"
             )
-        if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        if checks_pages and (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise sqlite3.DatabaseError(" ".join(verdict.split()))
+
+
+def open_to_read(path: Path) -> sqlite3.Connection:
+    """An older format is brought up to date in a temporary copy, as the release that wrote it may still use it."""
+    if not path.is_file():
+        raise LedgerUnusable(f"there is no ledger at {path}")
+    try:
+        _inspect(path, checks_pages=False)
+        if (db := _read_only(path)).execute("PRAGMA user_version").fetchone()[0] == len(MIGRATIONS):
+            return db
+        with closing(db):
+            db.backup(copy := sqlite3.connect("", isolation_level=None))
+        migrate(copy)
+        return copy
+    except sqlite3.Error as error:
+        raise LedgerUnusable(f"can't read the ledger {path}: {error}") from None
 
 
 def _end_leases_if_alone(path: Path) -> None:
@@ -100,9 +121,9 @@ class OpenFile:
         )
         self.writer.execute("PRAGMA journal_mode = WAL")
         migrate(self.writer)
-        for setting in ("synchronous = NORMAL", "busy_timeout = 0", "cache_size = -8000"):
+        for setting in ("synchronous = NORMAL", "busy_timeout = 0", "cache_size = -8000", "secure_delete = ON"):
             self.writer.execute(f"PRAGMA {setting}")
-        self.writer.execute("PRAGMA journal_size_limit = 67108864")
+        self.writer.execute(LOG_LIMIT)
         # Some connections open the log at their first read, and by then its name might be another file's.
         for connection in (self.reader, self._gate, self._checkpointer):
             connection.execute("SELECT 1 FROM paused").fetchall()

@@ -5,6 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from proxy.budget.accounts import Cap
 from proxy.core.clock import Clock
 from proxy.core.errors import Stopped
 from proxy.core.json import Json
@@ -18,6 +19,7 @@ from proxy.observe.metrics import Metrics
 from proxy.observe.record import CallRecord
 from proxy.policy.schema import AlertEvent
 from proxy.policy.settings import Settings
+from proxy.runs.recognise import digest
 
 if TYPE_CHECKING:
     import httpx
@@ -39,12 +41,14 @@ class Alerts:
         self._client: httpx.AsyncClient | None = None
 
     def called(self, settings: Settings, record: CallRecord, outcome: Outcome) -> None:
-        about, agent = {"conversation": record.conversation, "agent": record.agent, "model": record.model}, record.agent
+        agent = record.agent
+        about: Json = {"conversation": record.conversation, "agent": agent, "model": record.model}
+        about |= {"tags": record.tags} if record.tags else {}
         for cap, level in outcome.warnings():
             spent = outcome.balances[cap.limit.account].nanousd
-            what = f"Budget {cap.budget}" if cap.budget else f"Conversation {record.conversation}"
+            what = f"Budget {_account_name(cap)}" if cap.budget else f"Conversation {record.conversation}"
             text = f"{what} has used {level:.0%} of its cap, with {dollars(spent)} spent (agent {agent})."
-            details = about | {"limit": cap.key, "share": level, "spent_usd": usd_text(spent)}
+            details = about | {"limit": cap.key, "share": level, "spent_usd": usd_text(spent)} | _account_details(cap)
             self._raise(settings, "budget_warning", f"{cap.identity} {level}", text, details)
         for attempt in (attempt for attempt in outcome.attempts if attempt.is_overrun):
             held, cost = attempt.held_nanousd, attempt.charge.nanousd
@@ -66,6 +70,11 @@ class Alerts:
             text = f"{what} {record.conversation} of agent {agent} was stopped: "
             text += f"{error.code} ({error.limit}), on {record.model}."
             details = about | {"thread": record.thread, "code": error.code, "limit": error.limit}
+            if spent_cap := next(
+                (cap for cap in outcome.run.caps if cap.budget and cap.identity == error.stop.cap), None
+            ):
+                text += f" Budget {_account_name(spent_cap)} can't cover another call."
+                details |= _account_details(spent_cap)
             self._raise(settings, "stop", error.stop.cap or this_stop, text, details)
 
     def breaker_open(self, settings: Settings, upstream: str, model: str) -> None:
@@ -84,7 +93,7 @@ class Alerts:
         self, settings: Settings, event: AlertEvent, key: str, text: str, details: Json, seconds: float = _KEPT_SECONDS
     ) -> None:
         hooks = [(url, hook.format) for url, hook in settings.webhooks if not hook.events or event in hook.events]
-        key, now = f"alert/{event}/{key}", self._ledger.now()
+        key, now = f"alert/{event}/{digest(key)}", self._ledger.now()
         if not hooks or (self._raised.get(key) or 0) > now:
             return
         if not (hooks := [hook for hook in hooks if self._takes_place(hook[0])]):
@@ -145,6 +154,19 @@ class Alerts:
                 task.cancel()
         if self._client:
             await self._client.aclose()
+
+
+def _account_name(cap: Cap) -> str:
+    assert cap.budget
+    if not cap.budget.tag:
+        return cap.budget.name
+    return f"{cap.budget.name} of " + (
+        f"{cap.budget.tag} {cap.holder!r}" if cap.holder else f"calls with no {cap.budget.tag}"
+    )
+
+
+def _account_details(cap: Cap) -> Json:
+    return {"budget": cap.budget.name, "of": cap.holder} if cap.budget else {}
 
 
 def _new_client() -> "httpx.AsyncClient":

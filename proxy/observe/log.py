@@ -64,4 +64,5 @@ def _readable(record: CallRecord) -> str:
     parts += ["(price guessed)" * record.price_guessed, f"{record.seconds:.2f}s", *record.actions, *record.findings]
     parts += [f"({record.cache_lost})" * bool(record.cache_lost)]
     parts += [record.code or record.would_stop, f"[{record.limit}]" * bool(record.limit)]
-    return " ".join(filter(None, parts))
+    parts += [f"{name}={value!r}" for name, value in record.tags.items()]  # a terminal would obey a control character
+    return " ".join(filter(None, [*parts, record.request_id]))

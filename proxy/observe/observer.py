@@ -33,7 +33,7 @@ class Observer:
             self._log_new_guesses(outcome.attempts, record.at)
         self.log.call(record)
         if (run := outcome.run) is None:  # a client that only tries a WebSocket goes on to make its call
-            return None if record.status == 426 else self.history.count(record)
+            return None if record.status == 426 else self.history.count(record, outcome)
         settings = run.caller.settings
         self.runs.called(record, run, outcome)
         if settings.webhooks:
@@ -42,12 +42,12 @@ class Observer:
             secrets = [*settings.secrets, run.caller.key]
             self.capture.write(settings.capture, capture.line(record, run, outcome.reply, secrets))
             record = replace(record, texts=capture.step_texts(run.request, outcome.reply, secrets))
-        self.history.add(record, run.conversation.expires_at)
+        self.history.add(record, run, outcome)
 
     def settled(self, record: CallRecord, estimated: Attempt, final: Attempt) -> None:
         self.metrics.charged(record.agent, final)
         self._log_new_guesses([final], record.at)
-        self.history.correct(record, estimated.charge.usage, final.charge.usage)
+        self.history.correct(record, estimated, final)
         self.log.say(
             "settled",
             f"an attempt that conversation {record.conversation} gave up cost {dollars(final.charge.nanousd)}, "

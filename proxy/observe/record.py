@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from proxy.apis.api import ConversationApi
+from proxy.budget.room import UNSPENT
 from proxy.core.chat import Reply
 from proxy.core.errors import Stopped
+from proxy.core.tags import Tags
 from proxy.engine.outcome import Outcome
 from proxy.engine.remember import speaks_for_conversation
 from proxy.guards import cache
+from proxy.guards.limits import steps_used
 from proxy.guards.stops import ends_conversation
 from proxy.guards.tools import is_final
 from proxy.guards.verdict import Run, Verdict
@@ -19,6 +22,14 @@ from proxy.runs.conversation import MAIN
 from proxy.runs.steps import read_action
 
 NO_MODEL = "none"
+
+
+class Needs(Struct, frozen=True, array_like=True, gc=False):
+    """The least that a conversation's limits could have been without touching a call. `tune` reads these."""
+
+    nanousd: int
+    steps: int
+    seconds: float
 
 
 class CallRecord(Struct, frozen=True, omit_defaults=True):
@@ -57,6 +68,11 @@ class CallRecord(Struct, frozen=True, omit_defaults=True):
     thread: str = MAIN
     cache_lost: str = ""  # the part of the prompt that keeps changing
     texts: dict[str, str] = {}
+    reasoning_tokens: int = 0
+    tags: Tags = {}
+    request_id: str = ""  # the provider's, for the last attempt
+    earlier_request_ids: Sequence[str] = ()
+    needs: Needs | None = None
 
 
 class Timing(Struct, frozen=True, gc=False):
@@ -70,10 +86,11 @@ def record_of(outcome: Outcome, api: str, status: int, timing: Timing, label: st
     """`label` is that of the model asked for."""
     caller, request, run, verdict, error = outcome.caller, outcome.request, outcome.run, outcome.verdict, outcome.error
     last = outcome.served or (outcome.attempts[-1] if outcome.attempts else None)
-    input_tokens = cached_tokens = output_tokens = 0
+    input_tokens = cached_tokens = output_tokens = reasoning_tokens = 0
     for usage in [part for each in outcome.attempts for part in (each.charge.usage, *each.charge.usage.extras)]:
         input_tokens, output_tokens = input_tokens + usage.input, output_tokens + usage.output
-        cached_tokens += usage.cached
+        cached_tokens, reasoning_tokens = cached_tokens + usage.cached, reasoning_tokens + usage.reasoning
+    ids = [each.request_id for each in outcome.attempts if caller and caller.may_show(each.request_id)]
     tools, is_final = _read_reply(run, verdict, outcome.reply) if run and verdict and outcome.reply else ((), False)
     actions, limit = outcome.explanation()
     served = None if error else outcome.served
@@ -101,7 +118,20 @@ def record_of(outcome: Outcome, api: str, status: int, timing: Timing, label: st
         seconds=round(timing.seconds, 6),
         first_token_seconds=timing.first_token_seconds,
         overhead_seconds=round(max(0.0, timing.seconds - timing.waited), 6),
+        reasoning_tokens=reasoning_tokens, tags=run.spender.tags if run else {},
+        request_id=ids[-1] if ids else "", earlier_request_ids=ids[:-1] or (),
     )  # fmt: skip
+
+
+def needs_of(run: Run, verdict: Verdict, outcome: Outcome) -> Needs:
+    """Money is held before it is spent, so a cap must cover the worst case of the input, and not only its cost."""
+    account = [cap for cap in run.caps if not cap.budget][-1].limit.account
+    nanousd = outcome.balances.get(account, UNSPENT).nanousd
+    if served := outcome.served:
+        quote = served.plan.quote
+        output = max(quote.least, served.charge.usage.output // quote.choices)
+        nanousd += max(0, quote.input_nanousd + output * quote.nanousd_per_token - served.charge.nanousd)
+    return Needs(nanousd, steps_used(run, verdict) + 1, round(run.now - verdict.shared.limits.started_at, 1))
 
 
 def _read_reply(run: Run, verdict: Verdict, reply: Reply) -> tuple[Sequence[str], bool]:

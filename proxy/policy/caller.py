@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from proxy.core.errors import Refusal, bad_request
 from proxy.core.money import nanousd
+from proxy.core.tags import Tags, tags_text
 from proxy.policy.schema import Rules
-from proxy.policy.settings import Profile, Settings, key_digest
+from proxy.policy.settings import SHORTEST_SECRET, Profile, Settings, key_digest
 from proxy.policy.values import parse_usd
 
 
@@ -20,10 +21,15 @@ class Caller(Struct, frozen=True, dict=True):
     is_verified: bool = False  # it is an agent's key
     headers: Mapping[str, str] = {}
     query: str = ""
+    key_tags: Tags = {}
 
     @property
     def rules(self) -> Rules:
         return self.profile.rules
+
+    @property
+    def fixed_tags(self) -> Tags:
+        return {**self.profile.agent.tags, **self.key_tags} if self.profile.agent else {}
 
     @property
     def upstream_key(self) -> str | None:
@@ -43,13 +49,20 @@ class Caller(Struct, frozen=True, dict=True):
 
     def identity(self, spends_our_key: bool) -> str:
         """Nobody has checked an unverified key that goes nowhere, so changing it must not give a new budget."""
-        if self.is_verified:
-            return f"agent-{self.profile.name}"
+        if self.is_verified:  # an agent's keys are one caller, unless they fix different tags
+            own = f"-{key_digest(tags_text(self.key_tags))[:16]}" if self.key_tags else ""
+            return f"agent-{self.profile.name}{own}"
         return "shared" if spends_our_key else self._key_print
 
     def scope(self, every_key_is_ours: bool) -> str:
         """Of its conversations, which must not change with the model that a step asks for."""
         return f"{self.identity(every_key_is_ours)} {self.profile.name}"
+
+    def may_show(self, text: str) -> bool:
+        """Whether a provider's text is something, and echoes no key."""
+        return bool(text) and not any(
+            len(key) >= SHORTEST_SECRET and key in text for key in (self.key, *self.settings.secrets)
+        )
 
     def check_model(self, model: str) -> None:
         agent = self.profile.agent

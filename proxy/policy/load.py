@@ -1,7 +1,8 @@
 """Reading a policy. `check`, start-up and reload all come through here."""
 
 import graphlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -12,6 +13,11 @@ from proxy.policy.explain import explain, suggestion
 from proxy.policy.schema import Budget, Policy
 
 Mistake = tuple[KeyPath, str]
+# A report takes tags as parameters, and gives them as fields of its rows, beside these.
+_REPORT_WORDS = re.compile(
+    r"by|from|to|month|days?|format|agent|model|upstream|(refused_)?calls|(would_)?stops|would_refuse_calls"
+    r"|success_rate|estimated_share|.*_(tokens|usd|seconds)"
+)
 _HERE = Path(__file__).parent
 # The wheel carries the presets inside the package; a checkout has them at its top.
 PRESETS = _HERE / "presets" if (_HERE / "presets").is_dir() else _HERE.parents[1] / "policies"
@@ -41,6 +47,7 @@ def parse_policy(content: bytes, name: str = "policy") -> Policy:
         mistakes = [explain(details) for details in error.errors()[:20]]
     else:
         mistakes = [*_upstream_mistakes(policy), *_model_mistakes(policy), *_team_mistakes(policy)]
+        mistakes += _tag_mistakes(policy)
     if mistakes:
         mistakes.sort(key=lambda mistake: document.line(mistake[0]))
         raise PolicyError("\n".join(document.mistake(path, message) for path, message in mistakes[:20]))
@@ -87,6 +94,9 @@ def _team_mistakes(policy: Policy) -> Iterator[Mistake]:
         yield from _repeated_budgets(("agents", name, "budgets"), agent.budgets)
         if agent.key_env and agent.key_sha256:
             yield ("agents", name, "key_sha256"), "give key_env or key_sha256, not both"
+        for index, key in enumerate(agent.keys):
+            if bool(key.sha256) == bool(key.env):
+                yield ("agents", name, "keys", index), "give either sha256 or env"
     for index, webhook in enumerate(policy.alerts):
         if bool(webhook.url) == bool(webhook.url_env):
             yield ("alerts", index), "give either url or url_env"
@@ -98,3 +108,25 @@ def _repeated_budgets(path: KeyPath, budgets: tuple[Budget, ...]) -> Iterator[Mi
         if budget.name in seen:
             yield (*path, index, "name"), f"another budget is named '{budget.name}'; give each its own name"
         seen.add(budget.name)
+
+
+def _tag_mistakes(policy: Policy) -> Iterator[Mistake]:
+    def unlisted(path: KeyPath, names: Iterable[str]) -> Iterator[Mistake]:
+        for name in names:
+            if name not in policy.tags:
+                yield path, f"'{name}' is not among the tags that are kept; add it to tags, at the top level"
+
+    for name in filter(_REPORT_WORDS.fullmatch, policy.tags):
+        yield ("tags",), f"reports use the word '{name}' themselves; give this tag another name"
+    budgets: dict[KeyPath, tuple[Budget, ...]] = {("budgets",): policy.budgets}
+    for name, agent in policy.agents.items():
+        budgets["agents", name, "budgets"] = agent.budgets
+        yield from unlisted(("agents", name, "tags"), agent.tags)
+        for index, key in enumerate(agent.keys):
+            yield from unlisted(("agents", name, "keys", index, "tags"), key.tags)
+    for path, listed in budgets.items():
+        for index, budget in enumerate(listed):
+            if (budget.scope == "tag") != bool(budget.tag):
+                yield (*path, index), "scope: tag and tag: NAME go together; give both"
+            yield from unlisted((*path, index, "tag"), filter(None, [budget.tag]))
+            yield from unlisted((*path, index, "when"), budget.when)

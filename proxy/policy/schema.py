@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from proxy.core.tags import MOST_TAGS
 from proxy.policy.values import (
     AnyCase,
     BaseUrl,
@@ -12,10 +13,12 @@ from proxy.policy.values import (
     Delay,
     Duration,
     MayBeEmpty,
+    Moment,
     Name,
     OneOrMany,
     Share,
     SwitchOrUrl,
+    TagValue,
     Usd,
     VariableName,
 )
@@ -27,6 +30,8 @@ DialectName = Literal[
 ApiName = Literal["chat", "responses", "messages"]
 Words = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], OneOrMany]
 Text = Annotated[str, Field(min_length=1)]
+Sha256 = Annotated[str, AnyCase, Field(pattern=r"^[0-9a-f]{64}$")]
+FixedTags = Annotated[dict[Name, TagValue], MayBeEmpty]
 
 
 class Section(BaseModel):
@@ -141,8 +146,14 @@ class ConversationLimits(Section):
 class Budget(Section):
     name: Name
     """Spend is kept under this name, so a renamed budget starts from zero."""
-    scope: Annotated[Literal["key", "agent", "all"], AnyCase] = "key"
-    """One budget for each caller's key, for each agent, or for everything."""
+    scope: Annotated[Literal["key", "agent", "all", "tag"], AnyCase] = "key"
+    """One account for each caller's key, for each agent, for everything, or for each value of `tag`."""
+    tag: Name | None = None
+    """With `scope: tag`. Calls without this tag share one account."""
+    when: Annotated[dict[Name, Annotated[tuple[TagValue, ...], Field(min_length=1), OneOrMany]], MayBeEmpty] = Field(
+        default_factory=dict
+    )
+    """Count only calls that carry these tags, such as `{plan: free}`. A list allows any of its values."""
     window: Annotated[Literal["hour", "day", "month", "total"], AnyCase] = "day"
     """Calendar windows, in UTC."""
     max_usd: Usd | None
@@ -187,7 +198,7 @@ class Loops(Section):
     """Tell the model what it repeated before stopping it."""
     notes: Notes = Field(default_factory=Notes)
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    """Raise the temperature to this on a nudged call."""
+    """On a nudged call, raise a temperature below 1 that the caller set to this; for Claude, to 1 at most."""
     model: Text | None = None
     """Send a nudged call to this model."""
     openings_per_minute: Count | None = 20
@@ -297,11 +308,26 @@ class Rules(Section):
     """`worst_case`: a call that ends with no usage costs its whole hold. See [Caps](caps.md#what-an-attempt-costs)."""
 
 
+class Key(Section):
+    sha256: Sha256 | None = None
+    """The key's SHA-256, as `loopfuse key new` prints it."""
+    env: VariableName | None = None
+    """Or the variable that holds the key."""
+    expires: Moment | None = None
+    """From this date or time on, the key is refused. UTC, unless it names a zone."""
+    tags: FixedTags = Field(default_factory=dict)
+    """Fixed for this key, beside the agent's own."""
+
+
 class Agent(Rules):
+    keys: Annotated[tuple[Key, ...], OneOrMany] = ()
+    """Any of them identifies this agent, so a new key can overlap an old one."""
     key_env: VariableName | None = None
-    """The variable that holds this agent's key."""
-    key_sha256: Annotated[str, AnyCase, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
-    """Or the key's SHA-256, as `loopfuse key new` prints it."""
+    """Short for one entry of `keys` with this `env`."""
+    key_sha256: Sha256 | None = None
+    """Short for one entry of `keys` with this `sha256`."""
+    tags: FixedTags = Field(default_factory=dict)
+    """Tags on all of its calls, which a caller can't override."""
     models: Words = ()
     """Globs of the models that it may ask for. Default: all."""
     requests_per_minute: Count | None = None
@@ -310,6 +336,11 @@ class Agent(Rules):
     """Calls open at once; more wait."""
     budgets: Annotated[tuple[Budget, ...], OneOrMany] = ()
     """In addition to the top-level budgets, and counting this agent's calls only."""
+
+    @property
+    def all_keys(self) -> tuple[Key, ...]:
+        short = Key.model_construct(sha256=self.key_sha256, env=self.key_env)
+        return (short, *self.keys) if short.sha256 or short.env else self.keys
 
 
 AlertEvent = Literal["budget_warning", "stop", "breaker_open", "overrun", "cache_lost", "ledger_lost"]
@@ -338,6 +369,8 @@ class Policy(Rules):
     ] = Field(default_factory=UnknownModels)
     price_updates: SwitchOrUrl = False
     """`true`, or a URL: download the price data daily. See [Prices](prices.md#updates)."""
+    tags: Annotated[tuple[Name, ...], Field(max_length=MOST_TAGS), OneOrMany] = ()
+    """The tags that are kept for budgets, reports and the log. See [Customers](customers.md)."""
     budgets: Annotated[tuple[Budget, ...], OneOrMany] = Field(
         default_factory=lambda: (Budget(name="daily", max_usd=Decimal(100)),)
     )

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from dotenv import dotenv_values
 
+from proxy.core.clock import NEVER
 from proxy.core.dialects import dialect_of_host
+from proxy.core.tags import Tags
 from proxy.policy.document import PolicyError
 from proxy.policy.load import parse_policy, read_policy_file
 from proxy.policy.models import Models, proxy_for
@@ -16,7 +18,7 @@ from proxy.policy.schema import Agent, Budget, Policy, Rules, TokenPrice, Upstre
 
 NO_AGENT = "default"
 PUBLISHED_PRICES = "https://genai-prices.pydantic.dev/v1/prices"
-_SHORTEST_SECRET = 8  # a placeholder such as "none" is no secret, and must not be cut out of replies
+SHORTEST_SECRET = 8  # a placeholder such as "none" is no secret, and must not be cut out of replies
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,13 @@ class Profile:
     rules: Rules
     budgets: tuple[tuple[str, Budget], ...]  # each with the agent that owns it, or ""
     agent: Agent | None = None
+
+
+@dataclass(frozen=True)
+class AgentKey:
+    profile: Profile
+    expires_at: float
+    tags: Tags  # its own, beside its agent's
 
 
 def key_digest(key: str) -> str:
@@ -41,7 +50,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Settings:
-    def __init__(self, policy: Policy, environment: Mapping[str, str], folder: Path) -> None:
+    def __init__(self, policy: Policy, environment: Mapping[str, str], folder: Path, *, had_keys: bool = False) -> None:
+        """`had_keys`: it replaces settings that needed agent keys. Removing the last must not let everyone in."""
         self.policy = policy
         self.models = Models(policy, environment, folder)
         self.price_url = PUBLISHED_PRICES if policy.price_updates is True else policy.price_updates or ""
@@ -49,23 +59,26 @@ class Settings:
         shared = tuple(("", budget) for budget in policy.budgets)
         self.default = Profile(NO_AGENT, policy, shared)
         self.agents: dict[str, Profile] = {}
-        self.by_key: dict[str, Profile] = {}
+        self.by_key: dict[str, AgentKey] = {}
         for name, agent in policy.agents.items():
             own = tuple((name, budget) for budget in agent.budgets)
             rules = overridden(policy, agent, frozenset(Rules.model_fields))
             self.agents[name] = profile = Profile(name, rules, shared + own, agent)
-            digest = agent.key_sha256 or (
-                agent.key_env and key_digest(_variable(environment, agent.key_env, f"agents.{name}.key_env"))
-            )
-            if digest and self.by_key.setdefault(digest, profile) is not profile:
-                raise PolicyError(f"agents.{name}: has the same key as {self.by_key[digest].name}; give each its own")
+            for key in agent.all_keys:
+                setting = f"agents.{name}.{'key_env' if key.env == agent.key_env else 'keys'}"
+                digest = key.sha256 or key_digest(_variable(environment, key.env or "", setting))
+                if other := self.by_key.get(digest):
+                    raise PolicyError(f"agents.{name}: has the same key as {other.profile.name}; list each key once")
+                self.by_key[digest] = AgentKey(profile, NEVER if key.expires is None else key.expires, key.tags)
+        self.needs_keys = had_keys or bool(self.by_key)
+        self.tag_names = {name.lower(): name for name in policy.tags}
         self.webhooks: list[tuple[str, Webhook]] = [
             (hook.url or _variable(environment, hook.url_env or "", "alerts.url_env"), hook) for hook in policy.alerts
         ]
         keys = [upstream.key for upstream in self.models.upstreams.values() if upstream.key]
         self.holds_keys = bool(keys)
         self.holds_every_key = len(keys) == len(self.models.upstreams)
-        self.secrets = [key for key in keys if len(key) >= _SHORTEST_SECRET]
+        self.secrets = [key for key in keys if len(key) >= SHORTEST_SECRET]
         self.capture = folder / Path(policy.capture).expanduser() if policy.capture else None
         self._secret_bytes = [secret.encode() for secret in self.secrets]
 
@@ -127,14 +140,14 @@ class Source:
         from_file = dotenv_values(self.dotenv, encoding="utf-8-sig") if self.dotenv else {}
         return {name: value for name, value in from_file.items() if value is not None} | dict(self.environment)
 
-    def settings(self, policy: Policy) -> Settings:
-        settings = Settings(policy, self.variables(), self.path.parent if self.path else Path())
-        if settings.holds_keys and not settings.by_key and not is_loopback(self.host):
+    def settings(self, policy: Policy, *, had_keys: bool = False) -> Settings:
+        settings = Settings(policy, self.variables(), self.path.parent if self.path else Path(), had_keys=had_keys)
+        if settings.holds_keys and not settings.needs_keys and not is_loopback(self.host):
             raise PolicyError(
                 f"anyone who can reach {self.host} could spend the provider keys that this policy names. "
                 "Give each agent a key (`loopfuse key new`), or listen on 127.0.0.1"
             )
         return settings
 
-    def load(self, content: bytes | None = None) -> Settings:
-        return self.settings(self.policy(self.read() if content is None else content))
+    def load(self, content: bytes | None = None, *, had_keys: bool = False) -> Settings:
+        return self.settings(self.policy(self.read() if content is None else content), had_keys=had_keys)

@@ -2,11 +2,14 @@
 
 import re
 from contextlib import suppress
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, TypeAdapter, ValidationError, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError, WithJsonSchema
+
+from proxy.core.tags import LONGEST_VALUE
 
 MAX_USD = 9_000_000  # in nanodollars this is still exact in the doubles that Redis scripts count with
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?"
@@ -82,6 +85,14 @@ def duration_text(seconds: float) -> str:
     return f"{seconds / _SECONDS[unit]:g}{unit}"
 
 
+def parse_moment(value: object) -> float:
+    try:
+        moment = datetime.fromisoformat(str(value).strip())
+    except ValueError:
+        raise ValueError(f"'{str(value)[:40]}' is not a date; write it like 2027-03-01 or 2027-03-01T18:00Z") from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
 def parse_base_url(value: object) -> str:
     url = str(value).strip().rstrip("/")
     parts = urlsplit(url)
@@ -137,10 +148,14 @@ Count = Annotated[int, BeforeValidator(parse_count), _NUMBER_OR_TEXT]
 Share = Annotated[float, BeforeValidator(parse_share), _NUMBER_OR_TEXT]
 Delay = Annotated[float, BeforeValidator(parse_duration), _NUMBER_OR_TEXT]
 Duration = Annotated[Delay, AfterValidator(_positive)]
+Moment = Annotated[float, BeforeValidator(parse_moment), WithJsonSchema({"type": "string"})]
 SwitchOrUrl = Annotated[bool | str, BeforeValidator(_switch_or_url)]
 BaseUrl = Annotated[str, BeforeValidator(parse_base_url)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 Name = Annotated[str, AfterValidator(_name)]
+TagValue = Annotated[
+    str, Field(min_length=1, max_length=LONGEST_VALUE), WithJsonSchema({"type": ["string", "number", "boolean"]})
+]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 OneOrMany = BeforeValidator(_as_list)
 MayBeEmpty = BeforeValidator(lambda value: {} if value is None or value == "" else value)

@@ -14,6 +14,7 @@ from proxy.core.chat import Reply, Usage
 from proxy.core.clock import Clock
 from proxy.core.errors import Refusal, Stopped
 from proxy.core.lru import BoundedMap
+from proxy.core.tags import tags_text
 from proxy.engine.handle import handle
 from proxy.engine.interrupts import Watch
 from proxy.engine.outcome import Outcome
@@ -88,7 +89,7 @@ def replayable(policy: Policy) -> Settings:
     calm["context"] = Context().model_dump()
     offline = {"api_key_env": None, "ca_file": None, "rate": Rate()}
     upstreams = {name: upstream.model_copy(update=offline) for name, upstream in policy.upstreams.items()}
-    calm_agent = Agent.model_validate(calm | {"key_env": None, "requests_per_minute": None})
+    calm_agent = Agent.model_validate(calm | {"key_env": None, "keys": (), "requests_per_minute": None})
     agents = {name: overridden(agent, calm_agent) for name, agent in policy.agents.items()}
     policy = overridden(policy, Policy.model_validate(calm | {"alerts": ()}))
     return Settings(policy.model_copy(update={"upstreams": upstreams, "agents": agents}), {}, Path())
@@ -118,6 +119,7 @@ class Player:
             if result.stopped_at is None and exchange.thread not in result.stopped_threads:
                 names = {"x-conversation-id": session, "x-loopfuse-thread": exchange.thread}
                 names["x-loopfuse-parent-thread"] = exchange.parent
+                names["x-loopfuse-tags"] = tags_text(recording.tags)
                 client = _RecordedClient(replace(caller, headers=names), exchange.request)
                 await handle(self._services, client)
                 result.add(client.outcome, exchange.reply)

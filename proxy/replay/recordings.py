@@ -42,6 +42,7 @@ class Recording(Struct, frozen=True):
     exchanges: Iterator[Exchange]
     agent: str = ""
     payer: str | None = None  # set for captured calls, which share budgets
+    tags: dict[str, str] = {}
 
 
 class _Captured(Struct, frozen=True):
@@ -56,6 +57,7 @@ class _Captured(Struct, frozen=True):
     aside: bool = False  # in the first release, for a side call
     thread: str = MAIN
     parent: str = ""
+    tags: dict[str, str] = {}
 
 
 def read_recordings(file: BufferedReader, complain: Callable[[str], None]) -> Iterator[Recording]:
@@ -99,7 +101,7 @@ def recording_of(record: Json, number: int) -> Recording:
     exchange = Exchange(
         request, call.reply, call.arrived_at, call.ended_at, "side" if call.aside else call.thread, call.parent
     )
-    return Recording(call.conversation, iter([exchange]), call.agent, call.payer)
+    return Recording(call.conversation, iter([exchange]), call.agent, call.payer, call.tags)
 
 
 def _exchanges(whole: Request, turns: Sequence[Turn]) -> Iterator[Exchange]:

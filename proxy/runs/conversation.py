@@ -31,6 +31,7 @@ class Conversation(Struct, frozen=True, gc=False):
     granted_nanousd: int = 0
     resumes: int = 0
     as_of: float = 0  # when the call that last changed its status or state arrived
+    tags: str = ""  # as `tags_text` writes them; its threads inherit these
 
     def burn_at(self, now: float) -> float:
         """Its burn rate, which fades to nothing over an idle minute."""

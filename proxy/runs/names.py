@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from proxy.apis.request import Request
 from proxy.core.json import as_dict, as_text, parse_inner
+from proxy.core.tags import Tags, tags_text
 from proxy.runs.conversation import MAIN
 
 SESSION_HEADERS = (
@@ -33,16 +34,14 @@ class Names(Struct, frozen=True, gc=False):
     user: str = ""  # all that tells one end user from another
 
 
-def read_names(headers: Mapping[str, str], request: Request, key: str) -> Names:
+def read_names(headers: Mapping[str, str], request: Request, key: str, tags: Tags) -> Names:
     fields = request.body.fields
     user_id = as_text(as_dict(fields.get("metadata")).get("user_id"))
     session = next(filter(None, map(headers.get, SESSION_HEADERS)), "") or request.session
     if not session and user_id.startswith("{"):
         session = as_text(as_dict(parse_inner(user_id)).get("session_id"))
-    tags = ",".join(sorted(filter(None, headers.get("x-loopfuse-tags", "").replace(" ", "").split(","))))
-    user = "\0".join([tags, as_text(fields.get("user")), as_text(fields.get("safety_identifier")), user_id]).rstrip(
-        "\0"
-    )
+    who = [tags_text(tags)[1:-1], as_text(fields.get("user")), as_text(fields.get("safety_identifier")), user_id]
+    user = "\0".join(who).rstrip("\0")
     for thread_header, parent_header in _THREAD_HEADERS:
         if not (thread := headers.get(thread_header)):
             continue

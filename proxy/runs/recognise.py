@@ -42,6 +42,10 @@ def digest(*parts: str) -> str:
     return sha256(b"\0".join([part.encode(errors="replace") for part in parts])).hexdigest()[:24]
 
 
+def conversation_id(scope: str, name: str) -> str:
+    return digest(scope, name)[:16]
+
+
 def id_mark(scope: str, id: str) -> str:
     return BY_ID + digest(scope, id)
 

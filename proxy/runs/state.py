@@ -157,6 +157,16 @@ class SharedLimits(Stored, frozen=True):
     counted_steps: int = 0
 
 
+class WouldStop(Stored, frozen=True):
+    """Where enforcing would have stopped a conversation that ran in shadow mode."""
+
+    code: str
+    limit: str
+    steps: int  # made by then
+    nanousd: int  # spent by then
+    starts: int  # as `SharedLimits.starts`
+
+
 class SharedState(Stored, frozen=True):
     """A conversation's. It is written only when it changes, so threads can run side by side."""
 
@@ -164,6 +174,7 @@ class SharedState(Stored, frozen=True):
     stop: Stop | None = None  # owned by guards/stops.py
     looping: str = ""  # the kind of loop that a thread was last nudged for; owned by guards/loops.py
     user: str = ""  # a fingerprint of the first end user that it named; owned by engine/remember.py
+    would_stop: WouldStop | None = None  # owned by guards/stops.py
 
 
 class Counted(Stored, frozen=True):

@@ -8,8 +8,8 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from proxy.admin.api import Admin
+from proxy.admin.budgets import budget_uses
 from proxy.admin.page import add_page
-from proxy.admin.views import budget_uses
 from proxy.apis.api import Api
 from proxy.apis.chat import CHAT
 from proxy.apis.messages import MESSAGES
@@ -20,6 +20,7 @@ from proxy.core.money import NANO
 from proxy.engine.handle import handle, mode_of
 from proxy.engine.outcome import Outcome
 from proxy.ledger.contract import LedgerUnavailable
+from proxy.server import balance
 from proxy.server.client import HttpClient
 from proxy.server.passthrough import pass_through
 from proxy.server.responses import whole_response
@@ -54,6 +55,8 @@ class _Routes:
         runtime = self._runtime
         route = _ROUTE.fullmatch(request.path)
         agent, deployment, path = route.groups("") if route else ("", "", "")
+        if path == balance.PATH and request.method == "GET":
+            return await balance.balance(runtime, request, agent or None)
         guarded = GUARDED.get(path) if request.method == "POST" else None
         api = guarded or (MESSAGES if "anthropic-version" in request.headers or path.startswith("/messages") else CHAT)
         if runtime.is_draining:
@@ -104,7 +107,7 @@ class _Routes:
     async def metrics(self, request: web.Request) -> web.Response:
         runtime, metrics = self._runtime, self._runtime.observer.metrics
         with suppress(LedgerUnavailable):
-            uses = await budget_uses(runtime) if runtime.holds.is_reachable else []
+            uses = await budget_uses(runtime.ledger, runtime.settings) if runtime.holds.is_reachable else []
             for gauge in (metrics.budget_used, metrics.budget_spent, metrics.budget_limit):
                 gauge.clear()
             for use in uses:

@@ -69,7 +69,7 @@ class HttpClient(Client):
         self._started, self._first_token_seconds = services.clock.monotonic(), 0.0
 
     def authenticate(self) -> Caller:
-        return authenticate(self.http, self._agent, self.settings)
+        return authenticate(self.http, self._agent, self.settings, self._services.holds.ledger.now())
 
     async def read(self) -> Request:
         raw = await read_body(self.http)

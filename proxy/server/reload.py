@@ -36,7 +36,7 @@ class Reloader:
                     raise PolicyError(
                         f"{self._source.path}: the file is now empty; to go back to the defaults, write version: 1"
                     )
-                settings = await asyncio.to_thread(self._source.load, content)
+                settings = await asyncio.to_thread(self._source.load, content, had_keys=runtime.settings.needs_keys)
             except PolicyError as error:
                 runtime.observer.metrics.policy_ok.set(0)
                 runtime.log.say("error", f"the old policy stays in force: {error}")
@@ -44,3 +44,6 @@ class Reloader:
                 runtime.use(settings)
                 runtime.observer.metrics.policy_ok.set(1)
                 runtime.log.say("info", "reloaded the policy")
+                if settings.needs_keys and not settings.by_key:
+                    until = "until a key is added or the proxy is restarted"
+                    runtime.log.say("warning", f"the policy has no agent key left, so every call gets 401 {until}")

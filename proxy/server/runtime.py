@@ -25,8 +25,10 @@ from proxy.upstream.health import Health
 
 
 class Runtime:
-    def __init__(self, settings: Settings, ledger: Ledger, clock: Clock, log: Log, admin_token: str) -> None:
-        self.ledger, self.log, self.admin_token = ledger, log, admin_token
+    def __init__(
+        self, settings: Settings, ledger: Ledger, clock: Clock, log: Log, admin_token: str, viewer_token: str = ""
+    ) -> None:
+        self.ledger, self.log, self.admin_token, self.viewer_token = ledger, log, admin_token, viewer_token
         self.holds, self.health, self.observer = (
             Holds(ledger),
             Health(clock, self._breaker_opened),
@@ -108,6 +110,9 @@ class Runtime:
             why = f"it was away for too long, and {dropped - self._dropped:,} unrecorded calls will not be charged"
             self.observer.alerts.ledger_lost(self.settings, "dropped", why)
         self._losses, self._dropped = losses, dropped
+
+    async def flush_history(self) -> None:
+        await self.observer.history.flush(self.ledger)
 
     async def end_halted_calls(self) -> None:
         """An operator may have stopped them at another replica."""

@@ -1,5 +1,6 @@
 """The connection to upstreams, and the one place where headers cross."""
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
@@ -29,6 +30,8 @@ _CREDENTIALS = frozenset(
 _NOT_SENT = _HOP_BY_HOP | {"host", "accept-encoding", "cookie", "expect", "x-conversation-id", "origin"}
 _SENT_ANYWHERE = frozenset({"accept", "content-type", "user-agent", "anthropic-version", "anthropic-beta"})
 _NOT_RETURNED = _HOP_BY_HOP | {"set-cookie", "date", "server", "alt-svc", "strict-transport-security", "location"}
+_REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "x-generation-id", "mistral-correlation-id")
+_PLAIN_ID = re.compile(r"[!-~]{1,200}")
 
 
 def new_session() -> aiohttp.ClientSession:
@@ -82,6 +85,14 @@ def reply_headers(received: Mapping[str, str], secrets: Iterable[str]) -> CIMult
         for name in [name for name, value in headers.items() if secret in value]:
             headers.popall(name, None)
     return headers
+
+
+def request_id(received: Mapping[str, str]) -> str:
+    """The provider's own name for a request, by which its invoices and its support know it."""
+    for name in _REQUEST_IDS:
+        if (id := received.get(name)) and _PLAIN_ID.fullmatch(id):
+            return id
+    return ""
 
 
 @lru_cache(maxsize=64)

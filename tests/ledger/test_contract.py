@@ -19,7 +19,7 @@ async def ledger(open_ledger):
 
 
 def hold(id, *limits, least=10, most=10):
-    return HoldRequest(id, "c", limits, 100, 5, 10, 1, least, most, ("day", "name"))
+    return HoldRequest(id, "c", limits, 100, 5, 10, 1, least, most, ("day", "nanousd"))
 
 
 async def test_a_hold_is_all_or_nothing_and_settles_once(ledger):
@@ -30,7 +30,7 @@ async def test_a_hold_is_all_or_nothing_and_settles_once(ledger):
     for _ in range(2):
         await ledger.settle(Settlement("h1", 700, 9, 1))
     assert await ledger.accounts("b/x/") == {wide.account: Balance(700, 9, 1)}
-    assert await ledger.totals(["day", "other"]) == {"day": {"name": 700}, "other": {}}
+    assert await ledger.totals(["day", "other"]) == {"day": {"nanousd": 700}, "other": {}}
 
 
 @pytest.mark.parametrize(("parts", "beside"), [(PARTS_OF_OWN_CAP, 12_490), (PARTS_OF_SHARED_BUDGET, 1990)])
@@ -80,7 +80,7 @@ async def test_only_a_dead_owners_holds_are_charged_and_it_may_correct_that_once
         await other.settle(Settlement("h", 50, 6, 1))
     assert (await ledger.balances(["a"]), await ledger.totals(["day"])) == (
         {"a": Balance(50, 6, 1)},
-        {"day": {"name": 50}},
+        {"day": {"nanousd": 50, "estimated": 0}},
     )
     await other.close()
 

@@ -13,7 +13,7 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from proxy.budget.accounts import budget_caps
+from proxy.budget.accounts import Spender, budget_caps
 from proxy.budget.room import Balance, HoldRequest
 from proxy.ledger.contract import Amendment, Settlement
 from proxy.policy.schema import Budget
@@ -94,7 +94,7 @@ class Simulation:
 
     async def hold(self):
         chance = self.chance
-        caps = budget_caps(self.budgets, f"key{chance.randrange(4)}", "", self.clock.now())
+        caps = budget_caps(self.budgets, Spender(f"key{chance.randrange(4)}", ""), self.clock.now())
         limits = [replace(cap.limit, **others) for cap, others in zip(caps, self.other_limits, strict=True)]
         least, fixed, each = chance.randrange(1, 40), chance.randrange(500), chance.randrange(1, 20)
         request = HoldRequest(

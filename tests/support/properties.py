@@ -60,7 +60,7 @@ def check_request_parser(raw):
             assert decode(api.wire_bytes(request, sending))["model"] == "other"
         if api.takes_batches:
             continue
-        recogniser, state = Recogniser(request, "scope", read_names({}, request, "")), State()
+        recogniser, state = Recogniser(request, "scope", read_names({}, request, "", {})), State()
         recogniser.first_probes(), recogniser.later_probes()
         for is_new in (True, False):
             caller = Caller(SETTINGS, SETTINGS.default, "")

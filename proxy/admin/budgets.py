@@ -1,0 +1,72 @@
+"""Budgets and their accounts, as operators and callers see them."""
+
+from collections.abc import Sequence
+from urllib.parse import unquote
+
+from proxy.budget.accounts import Cap, budget_cap, budget_prefix, override_prefix, window_of, with_overrides
+from proxy.core.errors import Refusal, bad_request
+from proxy.core.json import Json
+from proxy.core.money import NANO
+from proxy.core.tags import LONGEST_VALUE
+from proxy.ledger.contract import Ledger
+from proxy.policy.schema import Budget
+from proxy.policy.settings import Settings
+
+_ACCOUNTS_SHOWN = 20
+
+
+def described(budget: Budget, now: float) -> Json:
+    return {
+        "name": budget.name, "scope": budget.scope, "tag": budget.tag, "window": budget.window,
+        "ends_at": None if budget.window == "total" else window_of(budget.window, now)[1],
+    }  # fmt: skip
+
+
+async def account_rows(ledger: Ledger, caps: Sequence[Cap]) -> list[Json]:
+    overrides = await ledger.overrides([cap.override for cap in caps if cap.override])
+    balances, rows = await ledger.balances([cap.limit.account for cap in caps]), []
+    for cap in with_overrides(caps, overrides):
+        balance, most = balances[cap.limit.account], cap.limit.max_nanousd
+        row: Json = {
+            "of": cap.holder, "spent_usd": balance.nanousd / NANO, "held_usd": balance.held_nanousd / NANO,
+            "max_usd": None if most is None else most / NANO,
+            "remaining_usd": None if most is None else max(0, most - balance.nanousd) / NANO,
+            "is_overridden": cap.override in overrides,
+        }  # fmt: skip
+        rows.append(row)
+    return rows
+
+
+async def budget_uses(ledger: Ledger, settings: Settings) -> list[Json]:
+    """For a budget with many accounts, the top figures are those of its biggest spender."""
+    now, uses = ledger.now(), []
+    for owner, budget in settings.budgets():
+        spenders = [*await ledger.accounts(budget_prefix(budget, owner, now))][:_ACCOUNTS_SHOWN]
+        overridden = await ledger.overrides_under(override_prefix(budget, owner))
+        holders = [unquote(name.rpartition("/")[2]) for name in (*spenders, *overridden)]
+        accounts = await account_rows(ledger, [budget_cap(budget, owner, each, now) for each in dict.fromkeys(holders)])
+        cap = None if budget.max_usd is None else float(budget.max_usd)
+        spent, own_cap = (accounts[0]["spent_usd"], accounts[0]["max_usd"]) if accounts else (0, cap)
+        share = None if own_cap is None else spent / own_cap if own_cap else 1
+        figures = {"max_usd": own_cap, "policy_max_usd": cap, "spent_usd": spent, "share": share, "accounts": accounts}
+        uses.append(described(budget, now) | {"agent": owner, "when": budget.when} | figures)
+    return uses
+
+
+def find_account(settings: Settings, name: str, agent: str | None, holder: str, now: float) -> Cap:
+    """Without `agent`, the top-level budget of that name comes first."""
+    named = {owner: budget for owner, budget in settings.budgets() if budget.name == name and agent in (None, owner)}
+    if not named:
+        raise Refusal("not_found", "The policy has no budget of that name.", status=404)
+    if len(named) > 1 and "" not in named:
+        raise bad_request(f"Several agents have a budget of that name. Give agent: {', '.join(named)}.")
+    owner, budget = next(iter(named.items()))
+    if len(holder) > LONGEST_VALUE:
+        raise bad_request(f"An account's name is at most {LONGEST_VALUE} characters.")
+    if budget.scope == "all" and holder:
+        raise bad_request("This budget has one account, for everything. Leave the value out.")
+    if budget.scope == "agent" and holder not in ([owner] if owner else (settings.default.name, *settings.agents)):
+        raise bad_request("This budget has an account for each agent that it covers. Give the agent's name.")
+    if budget.scope == "key" and not holder:
+        raise bad_request("This budget has an account for each key. Name one as the list of budgets does.")
+    return budget_cap(budget, owner, holder, now)

@@ -1,0 +1,45 @@
+"""Erasing the records of one conversation, or of one tag's value."""
+
+from collections.abc import Sequence
+from datetime import date
+
+from proxy.admin.report import used_tags
+from proxy.admin.report_query import month_end
+from proxy.budget.accounts import tag_suffix
+from proxy.core.errors import Refusal
+from proxy.core.tags import tag_pattern
+from proxy.ledger.contract import Ledger, Query
+
+_AT_A_TIME = 500
+
+
+async def erase_conversation(ledger: Ledger, id: str) -> None:
+    await _check_idle(ledger, [id])
+    await ledger.erase([id])
+
+
+async def erase_tag(ledger: Ledger, tag: str, value: str) -> int:
+    """Gives the number of conversations. Their cost stays in reports, as that of calls without this tag."""
+    pattern = tag_pattern(tag, value)
+    ids = [each.id for each in await ledger.search(Query(limit=10**9, tag=pattern))]
+    await _check_idle(ledger, ids)
+    for month in (await used_tags(ledger)).get(tag, ()):
+        days = range(1, month_end(date.fromisoformat(f"{month}-01")).day + 1)
+        for period in (month, *(f"{month}-{day:02d}" for day in days)):
+            names = [name async for groups in ledger.groups(period, pattern) for name, _ in groups]
+            if names:
+                await ledger.merge_groups(period, {name: _without(name, pattern) for name in names})
+    await ledger.erase(ids, tag_suffix(tag, value))
+    return len(ids)
+
+
+def _without(group: str, pattern: str) -> str:
+    rest, _, tags = group.rpartition("\t")
+    return f"{rest}\t{tags.replace(pattern, ',')}"
+
+
+async def _check_idle(ledger: Ledger, ids: Sequence[str]) -> None:
+    for start in range(0, len(ids), _AT_A_TIME):
+        if any(balance.holds for balance in (await ledger.balances(ids[start : start + _AT_A_TIME])).values()):
+            message = "Calls are in flight, and would write records again. Let them end, or stop them, and try again."
+            raise Refusal("calls_in_flight", message, status=409)

@@ -1,0 +1,76 @@
+"""The tags that a call carries."""
+
+import re
+from urllib.parse import unquote_to_bytes
+
+from proxy.core.errors import Refusal, bad_request
+from proxy.core.json import Json, as_dict, as_text, encode, parse_inner
+from proxy.core.tags import LONGEST_VALUE, MOST_TAGS, Tags
+from proxy.policy.caller import Caller
+
+HEADER = "x-loopfuse-tags"
+_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
+_STRAY_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
+_SESSION_ENDING = re.compile(r"_session_[0-9a-f-]{36}$")
+
+
+def claimed_tags(caller: Caller, fields: Json) -> dict[str, str]:
+    """All in the header, and those in the body's `metadata` that the policy keeps; less any that are fixed."""
+    names, tags = caller.settings.tag_names, {}
+    for name, value in as_dict(fields.get("metadata")).items() if names else ():
+        if (kept := names.get(name.lower())) and value not in (None, ""):
+            if type(value) not in (str, int):
+                raise _bad(f"The tag {kept} in metadata must be text")
+            tags[kept] = str(value)
+    if header := caller.headers.get(HEADER):
+        tags |= {names.get(name, name): value for name, value in _header_tags(header).items() if value}
+    return {name: value for name, value in tags.items() if name not in caller.fixed_tags}
+
+
+def kept_tags(caller: Caller, claimed: Tags, fields: Json) -> dict[str, str]:
+    kept = caller.settings.policy.tags
+    if not kept:
+        return {}
+    user = _end_user(fields) if "user" in kept else ""
+    # Some clients put their key where a user's id belongs, and tags reach the log.
+    given = {"user": user if user != caller.key else "", **claimed, **caller.fixed_tags}
+    tags = {name: given[name] for name in kept if given.get(name)}
+    for name, value in tags.items():
+        if len(value) > LONGEST_VALUE:
+            raise _bad(f"The tag {name} is longer than {LONGEST_VALUE} characters")
+    return tags
+
+
+def _header_tags(header: str) -> dict[str, str]:
+    pairs, tags = [pair for pair in header.split(",") if pair.strip()], dict[str, str]()
+    if len(pairs) > MOST_TAGS:
+        raise _bad(f"The {HEADER} header has more than {MOST_TAGS} tags")
+    for pair in pairs:
+        name, equals, value = (part.strip(" \t") for part in pair.partition("="))
+        if not (equals and _NAME.fullmatch(name)):
+            raise _bad(f"Write the {HEADER} header like customer=acme, feature=search, with a value's commas as %2C")
+        if (value := _decoded(value)) != tags.setdefault(name.lower(), value):
+            raise _bad(f"The {HEADER} header gives one tag two values")
+    return tags
+
+
+def _decoded(value: str) -> str:
+    if _STRAY_PERCENT.search(value):
+        raise _bad(f"Values in the {HEADER} header are percent-encoded, so write a percent sign as %25")
+    try:
+        return unquote_to_bytes(value).decode()
+    except UnicodeError:
+        raise _bad(f"Values in the {HEADER} header must be UTF-8, percent-encoded, like M%C3%BCller") from None
+
+
+def _end_user(fields: Json) -> str:
+    """Claude Code's id of its user also holds that of the session, which would make each session a new user."""
+    user_id = as_text(as_dict(fields.get("metadata")).get("user_id"))
+    if user_id.startswith("{") and (parts := as_dict(parse_inner(user_id))):
+        rest = {name: part for name, part in parts.items() if name != "session_id"}
+        user_id = encode(rest).decode() if rest else ""
+    return as_text(fields.get("user")) or as_text(fields.get("safety_identifier")) or _SESSION_ENDING.sub("", user_id)
+
+
+def _bad(message: str) -> Refusal:
+    return bad_request(f"{message}.", "invalid_tags")

@@ -1,0 +1,59 @@
+"""`GET /v1/loopfuse/balance`: the caps that a caller's next call would meet."""
+
+from aiohttp import web
+
+from proxy.admin.budgets import account_rows, described
+from proxy.apis.chat import CHAT
+from proxy.budget.accounts import Spender, budget_caps, conversation_caps
+from proxy.core.errors import Refusal
+from proxy.core.json import Json, encode
+from proxy.core.tags import tags_from
+from proxy.engine.outcome import Outcome
+from proxy.ledger.contract import Ledger
+from proxy.policy.caller import Caller
+from proxy.policy.schema import Budget
+from proxy.runs.conversation import Conversation
+from proxy.runs.names import SESSION_HEADERS
+from proxy.runs.recognise import conversation_id
+from proxy.runs.tags import claimed_tags, kept_tags
+from proxy.server.auth import authenticate
+from proxy.server.responses import whole_response
+from proxy.server.runtime import Runtime
+
+PATH = "/loopfuse/balance"
+
+
+async def balance(runtime: Runtime, request: web.BaseRequest, agent: str | None) -> web.Response:
+    try:
+        body = await _caps(runtime.ledger, authenticate(request, agent, runtime.settings, runtime.ledger.now()))
+    except Refusal as refusal:
+        return whole_response(CHAT, Outcome(error=refusal))
+    return web.json_response(body=encode(body), headers={"Cache-Control": "no-store"})
+
+
+async def _caps(ledger: Ledger, caller: Caller) -> Json:
+    settings, now, conversation = caller.settings, ledger.now(), Conversation("")
+    if name := next(filter(None, map(caller.headers.get, SESSION_HEADERS)), ""):
+        found = await ledger.conversations([conversation_id(caller.scope(settings.holds_every_key), name)])
+        conversation = found[0] if found else conversation
+    tags = tags_from(conversation.tags) | kept_tags(caller, claimed_tags(caller, {}), {})
+    key = caller.identity(next(iter(settings.models.upstreams.values())).key is not None)
+    caps = budget_caps(caller.profile.budgets, Spender(key, caller.profile.name, tags), now)
+    own = conversation_caps(conversation, caller.rules.conversation, caller.max_nanousd, now)[-1]
+    own_row, *rows = await account_rows(ledger, [own, *caps])
+    is_customer = any(cap.budget and cap.budget.tag in caller.fixed_tags for cap in caps)
+    budgets = [
+        described(cap.budget, now) | (dict.fromkeys(row) if is_customer and _is_shared(cap.budget, caller) else row)
+        for cap, row in zip(caps, rows, strict=True)
+        if cap.budget
+    ]
+    left = [row["remaining_usd"] for row in budgets if row["remaining_usd"] is not None]
+    figures = {name: own_row[name] for name in ("max_usd", "spent_usd", "remaining_usd")}
+    return {"tags": tags, "remaining_usd": min(left, default=None), "budgets": budgets, "conversation": figures}
+
+
+def _is_shared(budget: Budget, caller: Caller) -> bool:
+    """With other customers, whose spend is not this one's to see."""
+    if budget.scope == "all" and budget not in (caller.profile.agent.budgets if caller.profile.agent else ()):
+        return True
+    return budget.scope in ("all", "agent") and bool(caller.key_tags)
