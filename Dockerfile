@@ -3,7 +3,7 @@ WORKDIR /src
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY policies policies
 COPY proxy proxy
-RUN python -m venv /opt/loopfuse && /opt/loopfuse/bin/pip install --no-cache-dir -c constraints.txt '.[redis]'
+RUN python -m venv /opt/loopfuse && /opt/loopfuse/bin/pip install --no-cache-dir -c constraints.txt '.[redis,otel]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/loopfuse /opt/loopfuse

@@ -152,7 +152,7 @@ async def overview(runtime: Serving) -> Json:
     for name, upstream in settings.models.upstreams.items():
         health = runtime.health.upstream(upstream)
         lately = {"failure_share": round(health.failure_share, 3), "seconds": round(health.seconds, 3)}
-        breakers = runtime.health.open_breakers(name)
+        breakers = len(runtime.health.open_breakers(name))
         upstreams.append({"name": name, "attempts": health.attempts, **lately, "open_breakers": breakers})
     minutes, agents = range(minute - 59, minute + 1), sorted({settings.default.name, *settings.agents, *paused})
     return {

@@ -72,7 +72,7 @@ class _Items(NamedTuple):
 def measure(request: Request, deployment: Deployment, known: PromptState) -> Prompt:
     """Decodes only the items that the provider has not counted, and the last that it has."""
     history, fields, counted = request.history, request.body.fields, known.counted
-    if counted and (counted.deployment != deployment.key or request.references):
+    if counted and (counted.deployment != deployment.counts_as or request.references):
         counted = None
     closed, start = _unchanged_start(history, counted)
     values = history.values(start)
@@ -116,7 +116,7 @@ def measure(request: Request, deployment: Deployment, known: PromptState) -> Pro
         hints.append(request.body.raw)
     long_cache = long_cache or any(map(_asks_for_long_cache, hints))
     next_counted = Counted(
-        deployment.key, len(open_text), _digest(open_text), 0, _media_tokens(last_media, deployment),
+        deployment.counts_as, len(open_text), _digest(open_text), 0, _media_tokens(last_media, deployment),
         _documents(last_media), start + closing, closed.digest(16), field_digests,
         audio=request.speaks or bool(counted and counted.audio) or any(each.kind == "audio" for each in media),
         long_cache=long_cache or bool(counted and counted.long_cache),

@@ -41,6 +41,12 @@ def _usd(text: str) -> Any:
     return parse_usd(text)
 
 
+def _duration(text: str) -> float:
+    from proxy.policy.values import parse_duration
+
+    return parse_duration(text)
+
+
 def _url(text: str) -> str:
     from proxy.policy.values import parse_base_url
 
@@ -63,6 +69,7 @@ def tag(help: str, *, multiple: bool) -> Callable[[Any], Any]:
 
 
 as_usd = _parsed_by(_usd)
+as_duration = _parsed_by(_duration)
 as_url = _parsed_by(_url)
 policy = flag("policy", type=click.Path(path_type=Path), metavar="FILE", help="The policy. Default: the built-in one.")
 upstream = flag("upstream", callback=as_url, metavar="URL", help="The provider's base URL. Default: OpenAI.")

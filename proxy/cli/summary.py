@@ -4,10 +4,14 @@ import ipaddress
 import time
 from contextlib import suppress
 from decimal import Decimal
+from pathlib import Path
+from typing import get_args
 from urllib.parse import urlsplit
 
+from proxy.core.errors import Refusal
 from proxy.core.money import dollars, nanousd
-from proxy.policy.schema import Budget, Policy, Rules
+from proxy.policy.models import Models, without_secrets
+from proxy.policy.schema import ApiName, Budget, Policy, Rules, Upstream
 from proxy.policy.settings import Settings
 from proxy.policy.values import duration_text
 
@@ -24,12 +28,28 @@ def limits_lines(policy: Policy) -> list[tuple[str, str]]:
     lines.append(("loops", loops))
     if policy.agents:
         lines.append(("agents", ", ".join(policy.agents)))
+    lines += [("note", note) for note in _routing_notes(policy)]
     for name, agent in policy.agents.items():
         for at in [key.expires for key in agent.keys if key.expires is not None]:
             if (left := at - time.time()) < _EXPIRY_NOTICE_SECONDS:
                 when = time.strftime("%Y-%m-%d at %H:%M UTC", time.gmtime(at))
                 lines.append(("note", f"a key of {name} {'expires' if left > 0 else 'expired'} on {when}"))
     return lines
+
+
+def _routing_notes(policy: Policy) -> list[str]:
+    models, notes = Models(without_secrets(policy), {}, Path()), []
+    for name, model in policy.models.items():
+        for api in get_args(ApiName) if model.fallbacks or model.deployments else ():
+            with suppress(Refusal):  # the model itself can't be called so
+                models.chain(name, api)
+        stated = {each.upstream: policy.upstreams.get(each.upstream, Upstream()) for each in model.deployments}
+        if len(keyless := [upstream for upstream, own in stated.items() if not own.api_key_env]) > 1:
+            others = ", ".join(keyless[1:])
+            notes.append(
+                f"for {name}, callers' own keys go only to {keyless[0]}; set api_key_env if {others} needs a key"
+            )
+    return [*models.skipped, *notes]
 
 
 def _run_limits(rules: Rules) -> str:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 ActionName = Literal[
     "warned", "told", "clamped", "downgraded", "waited", "overrun", "cut", "retried", "fallback", "queued", "adjusted",
     "nudged", "switched", "answered", "reasked", "result-marked", "result-cut", "observation-cut", "trimmed",
-    "summarised", "unmetered", "unrecorded", "stop", "truncated", "notes-kept", "thinking-dropped",
+    "summarised", "unmetered", "unrecorded", "stop", "truncated", "notes-kept", "thinking-dropped", "moved",
 ]  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,16 +17,17 @@ from proxy.engine.holding import Holder
 from proxy.engine.interrupts import Watch
 from proxy.engine.keep_alives import KeepAlives
 from proxy.engine.outcome import Attempt, Outcome
+from proxy.engine.placement import Placement
 from proxy.engine.question import Prompts, Question
-from proxy.engine.queues import Congested, Place, Queues
+from proxy.engine.queues import Congested, Place, Queues, RoomElsewhere
 from proxy.engine.services import Client, OpenStream, Order, Received, Services
 from proxy.engine.tries import Tries
+from proxy.guards.routing import is_foreign
 from proxy.guards.verdict import Run, Verdict
 from proxy.ledger.holds import Hold
 from proxy.policy.models import Deployment
 from proxy.upstream.client import request_id
 from proxy.upstream.failures import Failure, Kind, pause_after_success
-from proxy.upstream.pacing import BackoffGate
 
 
 class Completion:
@@ -49,8 +51,9 @@ class Completion:
             services, run, verdict, question, self._prompts, client.watch, so_far, fails_open, self._actions
         )
         self._queues = Queues(services, run, client.watch, self._actions)
-        first, *fallbacks = question.deployments
-        self._tries = Tries(services, run.caller, verdict.timeouts, [first, *filter(self._prompts.suits, fallbacks)])
+        self._model, self._placement = question.deployments[0].alias, Placement(services, run, verdict)
+        suited = [each for each in question.deployments if each.alias == self._model or self._prompts.suits(each)]
+        self._tries = Tries(services, run.caller, verdict.timeouts, suited, self._placement)
 
     async def run(self) -> Outcome:
         """It never raises a `CallError`: failed attempts have to be reported too."""
@@ -61,18 +64,22 @@ class Completion:
             self._outcome = replace(self._outcome, error=error)
         finally:
             self._tries.release()
+            self._placement.arrived()
         return self._so_far()
 
     def _so_far(self) -> Outcome:
         return replace(self._outcome, actions=tuple(self._actions), balances=self._holder.balances)
 
     async def _try_next(self) -> None:
+        self._tries.place()
         candidates = self.candidates()
-        has_fallback, is_fallback = len(candidates) > 1, candidates[0] is not self._question.deployments[0]
+        has_fallback, is_fallback = len(candidates) > 1, candidates[0].alias != self._model
         try:
             taken = await self._holder.take(candidates, self)
         except (Refusal, Stopped) as refusal:
             return self._tries.unaffordable(candidates, refusal)
+        finally:
+            self._placement.arrived()
         if taken is None:
             return None
         plan, hold = taken
@@ -84,10 +91,13 @@ class Completion:
                 place = await self._wait_for_place(plan, hold, has_fallback)
             except Congested as congestion:
                 return self._tries.congested(deployment, congestion.refusal)
+            except RoomElsewhere:
+                return None
             open_attempt.callback(place.leave)
             if not await self._queues.may_send(hold):
                 return None
             self._client.watch.check()
+            has_fallback |= deployment.is_one_of_several and bool(self._tries.others(deployment, 0))
             order = self.order(plan.quote, hold.output_tokens, has_fallback)
             error = await self._attempt(order, plan, hold, place, is_fallback, open_attempt)
         self._tries.release()
@@ -126,6 +136,7 @@ class Completion:
                 plan, services.model_label(quote.deployment), hold.request, hold.nanousd, result, reply,
                 charge, is_step, is_fallback, received.ran_away, our_limit * _has_reached(reply, our_limit),
                 request_id=request_id(received.headers or getattr(received.error, "headers", {})),
+                sent_at=sent_at, seconds=seconds, output_limit=order.sending.limit or order.request.limit,
             )  # fmt: skip
 
         async def read_rest(stream: OpenStream, still_open: ExitStack) -> tuple[Attempt, bytes]:
@@ -145,7 +156,7 @@ class Completion:
             self._succeeded(order, plan, received, is_fallback)
         if stream := received.stream:
             open_attempt.callback(stream.close)
-            await client.start_stream(replace(self._so_far(), headers=received.headers), quote.deployment.name)
+            await client.start_stream(replace(self._so_far(), headers=received.headers), quote.deployment)
             received = await stream.relay(client)
         attempt = charged(received)
         if received.read_on:
@@ -171,7 +182,7 @@ class Completion:
 
         def relay(headers: Mapping[str, str], events: bytes) -> None:
             outcome = replace(self._so_far(), headers=headers).acted(*self._actions_of(order, plan, is_fallback))
-            client.keep_alive(outcome, plan.quote.deployment.name, events)
+            client.keep_alive(outcome, plan.quote.deployment, events)
 
         with closing(KeepAlives(relay, client.watch.began)) as keep_alives:
             return await self._services.send(replace(order, keep_alives=keep_alives), client.watch)
@@ -179,13 +190,15 @@ class Completion:
     def _succeeded(self, order: Order, plan: Plan, received: Received, is_fallback: bool) -> None:
         self._adjustments.worked(plan.quote.deployment)
         if pause := pause_after_success(received.headers):
-            self._gate(plan.quote.deployment).pause(pause)
+            self._placement.gate(plan.quote.deployment).pause(pause)
         for action in self._actions_of(order, plan, is_fallback):
             self._actions.add(*action)
 
     def _actions_of(self, order: Order, plan: Plan, is_fallback: bool) -> Iterator[GuardAction]:
         if is_fallback:
             yield GuardAction("fallback")
+        if (deployment := plan.quote.deployment).is_one_of_several and self._has_moved(deployment):
+            yield GuardAction("moved")
         if plan.downgraded_for:
             yield GuardAction("downgraded", plan.bound_by)
         yield from self._prompts.edits(plan.quote.deployment)
@@ -193,6 +206,10 @@ class Completion:
             yield GuardAction("adjusted")
         if order.sending.limit is not None:
             yield GuardAction("clamped", _lowered_by(plan, order))
+
+    def _has_moved(self, deployment: Deployment) -> bool:
+        tried = [each.deployment for each in self._outcome.attempts if each.deployment.alias == deployment.alias]
+        return self._placement.is_move(deployment) or any(each is not deployment for each in tried)
 
     async def _recover(self, deployment: Deployment, failure: Failure, has_fallback: bool) -> None:
         if self._prompts.drop_thinking(deployment, failure):
@@ -202,19 +219,17 @@ class Completion:
             self._has_shrunk = True
             self._actions.add("trimmed", "context.on_overflow")
             return self._actions.add("adjusted")
-        wait = self._tries.failed(deployment, failure, self._gate(deployment), self.time_left(), has_fallback)
+        wait = self._tries.failed(deployment, failure, self.time_left(), has_fallback)
         if wait is not None:
             with self._client.watch.during(None):
                 await self._services.clock.sleep(wait)
             self._actions.add("retried")
 
     def order(self, quote: Quote, output_tokens: int = 0, has_fallback: bool = False) -> Order:
-        routing, timeouts = self._verdict.state.routing, self._verdict.timeouts
-        upstream, time_left = quote.deployment.upstream, self.time_left()
-        is_home = upstream is self._verdict.home
-        foreign = not is_home or routing.mixed or routing.upstream not in ("", upstream.name)
+        timeouts, upstream, time_left = self._verdict.timeouts, quote.deployment.upstream, self.time_left()
+        foreign = is_foreign(self._run, self._verdict, quote.deployment)
         return Order(
-            self._run.caller, quote.prompt.request, upstream, is_home,
+            self._run.caller, quote.prompt.request, upstream, upstream in self._verdict.homes,
             self._adjustments.sending(quote, output_tokens, foreign=foreign), timeouts,
             min(time_left, timeouts.attempt or time_left / (2 if has_fallback else 1)),
             output_tokens * quote.choices, self._question.holds_back,
@@ -226,18 +241,15 @@ class Completion:
     def gives_way(self, deployment: Deployment) -> bool:
         """The holds in the way may be its own unanswered calls, which are kept while we read on."""
         is_silent = self._services.health.model(deployment).silent_for == self._verdict.timeouts
-        if gives_way := is_silent and len(self.candidates()) > 1:
+        if gives_way := is_silent and (len(self.candidates()) > 1 or bool(self._tries.others(deployment, 0))):
             self._tries.congested(deployment, busy("the upstream is not answering", "timeouts.attempt"))
         return gives_way
 
     async def _wait_for_place(self, plan: Plan, hold: Hold, has_fallback: bool) -> Place:
-        return await self._queues.enter(plan, hold, self._gate(plan.quote.deployment), self.time_left(), has_fallback)
-
-    def _gate(self, deployment: Deployment) -> BackoffGate:
-        """Shared by the calls that use the same provider key."""
-        caller, upstream = self._run.caller, deployment.upstream
-        passes_key = upstream.key is None and upstream is self._verdict.home and not caller.is_verified
-        return self._services.health.backoff_gate(deployment, caller.identity(False) if passes_key else "")
+        deployment = plan.quote.deployment
+        may_move = partial(self._tries.has_room_elsewhere, deployment) if deployment.is_one_of_several else None
+        gate = self._placement.gate(deployment)
+        return await self._queues.enter(plan, hold, gate, self.time_left(), has_fallback, may_move)
 
     def time_left(self) -> float:
         limit = self._verdict.timeouts.reply_start

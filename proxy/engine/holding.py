@@ -1,7 +1,5 @@
 """Planning an attempt, and holding its worst case."""
 
-import itertools
-import secrets
 from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
@@ -42,7 +40,6 @@ from proxy.runs.state import unpack_prompt
 MAX_WAITING = 5000
 _WORTH_COUNTING = 500  # tokens by which the bound may be too high
 LARGEST_HOLD = 10**14  # nanodollars or tokens, so that sums stay exact in either ledger
-_HOLD_IDS = (f"{prefix}{number}" for prefix in [secrets.token_hex(6)] for number in itertools.count())
 
 
 class Asking(Protocol):
@@ -215,7 +212,7 @@ class Holder:
 
     def _quote(self, deployment: Deployment, now: float, per_call: int | None) -> Quote:
         prompt, most = self._prompts.of(deployment), deployment.settings.max_output_tokens
-        if deployment is not self._question.deployments[0] and prompt.request.limit and most:
+        if deployment.alias != self._question.deployments[0].alias and prompt.request.limit and most:
             per_call = min(per_call or most, most)
         tier = self._services.health.model(deployment).quirks.tier
         return quote(prompt, deployment, per_call, now, tier, self._question.least_tokens)
@@ -228,7 +225,7 @@ class Holder:
         group = Group(conversation.agent, label, quote.deployment.upstream.name, tags)
         lost = self.unanswered_tokens and estimate(quote, min(plan.most, self.unanswered_tokens), now)
         return HoldRequest(
-            next(_HOLD_IDS), conversation.id, limits, quote.input_nanousd, quote.prompt.bound, quote.nanousd_per_token,
+            self._services.holds.new_id(), conversation.id, limits, quote.input_nanousd, quote.prompt.bound, quote.nanousd_per_token,
             quote.choices, plan.least, plan.most, (day_name(now), group.total("nanousd")),
             (lost.nanousd, lost.tokens) if lost else None, tagged=group.name if tags else "",
         )  # fmt: skip

@@ -35,6 +35,9 @@ class Attempt(Struct, frozen=True):
     truncated_at: int = 0  # the limit of ours that cut its reply short
     final: "asyncio.Task[Attempt] | None" = None  # itself again, once we have read on after giving it up
     request_id: str = ""  # the provider's
+    sent_at: float = 0  # by the monotonic clock
+    seconds: float = 0
+    output_limit: int | None = None  # as sent
 
     @property
     def deployment(self) -> Deployment:

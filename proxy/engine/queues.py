@@ -1,15 +1,23 @@
 """Waiting for a place at an upstream: after its 429s, and under its configured rate."""
 
+import asyncio
+from collections.abc import Callable
+from contextlib import ExitStack
+
 from proxy.budget.plan import Plan
 from proxy.core.actions import Actions
 from proxy.core.errors import Refusal, busy
 from proxy.engine.interrupts import Overdue, Watch
 from proxy.engine.services import Received, Services
+from proxy.engine.shared_rates import SharedPlace
 from proxy.guards.verdict import Run
 from proxy.ledger.holds import Hold
+from proxy.policy.models import Upstream
 from proxy.upstream.pacing import BackoffGate, Gate, QueueFull, RateGate
 
 _LIKELY_OUTPUT = 1000
+_LOOK_ROUND_SECONDS = 0.25
+_TOO_LONG = "this call waited too long for its turn at the upstream"
 
 
 class Congested(Exception):
@@ -17,20 +25,27 @@ class Congested(Exception):
         self.refusal = refusal
 
 
+class RoomElsewhere(Exception):
+    """At another deployment of the same model."""
+
+
 class Place:
     """Among an upstream's open calls. A stream keeps its place until it closes."""
 
     def __init__(self, gate: RateGate | None = None, tokens: int = 0) -> None:
-        self._gate, self._tokens, self._used = gate, tokens, 0
+        self._gate, self.tokens, self._used = gate, tokens, 0
+        self.shared: SharedPlace | None = None
 
     def used(self, received: Received) -> None:
         usage = received.reply.usage
-        self._used = usage.input + usage.output if usage else 0 if received.error else self._tokens
+        self._used = usage.input + usage.output if usage else 0 if received.error else self.tokens
 
     def leave(self) -> None:
         if self._gate:
-            self._gate.leave(self._tokens - self._used)
+            self._gate.leave(self.tokens - self._used)
             self._gate = None
+            if self.shared:
+                self.shared.leave(self.tokens - self._used)
 
 
 class Queues:
@@ -40,8 +55,19 @@ class Queues:
         self._services, self._run, self._watch, self._actions = services, run, watch, actions
         self._unsent: Hold | None = None  # the ledger knows that it only waits, and would cost nothing if we died
         self._waited: dict[str, float] = {}  # on 429s, by deployment
+        self._may_move: Callable[[], bool] | None = None
 
-    async def enter(self, plan: Plan, hold: Hold, gate: BackoffGate, time_left: float, has_fallback: bool) -> Place:
+    async def enter(
+        self,
+        plan: Plan,
+        hold: Hold,
+        gate: BackoffGate,
+        time_left: float,
+        has_fallback: bool,
+        may_move: Callable[[], bool] | None,
+    ) -> Place:
+        """`may_move` says whether another deployment would now serve the call better."""
+        self._may_move = may_move
         quote, clock, retries = plan.quote, self._services.clock, self._run.rules.retries
         start, key = clock.monotonic(), quote.deployment.key
         if not gate.try_enter(0):
@@ -59,24 +85,62 @@ class Queues:
         upstream = quote.deployment.upstream
         rate = self._services.health.rate_gate(upstream)
         tokens = quote.prompt.likely_tokens + min(hold.output_tokens, quote.wanted or _LIKELY_OUTPUT)
-        if rate and not rate.try_enter(tokens):
-            seconds = time_left - (clock.monotonic() - start)
-            await self._wait(rate, hold, tokens, seconds, f"upstreams.{upstream.name}.rate")
-        return Place(rate, tokens)
+        if rate is None:
+            return Place()
+        if was_queued := not rate.try_enter(tokens):
+            await self._wait(rate, hold, tokens, time_left - (clock.monotonic() - start), _rate_key(upstream))
+        place = Place(rate, tokens)
+        if hold.has_peers:
+            if rate.askers.locked():  # so the wait may be long
+                await self._mark_unsent(hold)
+            await self._join_peers(
+                place,
+                SharedPlace(self._services, upstream, rate, self._watch),
+                time_left - (clock.monotonic() - start),
+                was_queued,
+            )
+        return place
+
+    async def _join_peers(self, place: Place, shared: SharedPlace, seconds: float, was_queued: bool) -> None:
+        with ExitStack() as unless_admitted:
+            unless_admitted.callback(place.leave)
+            unless_admitted.callback(shared.leave, 0)
+            try:
+                await shared.enter(place.tokens, seconds, was_queued=was_queued)
+            except Overdue:
+                raise Congested(busy(_TOO_LONG, _rate_key(shared.upstream))) from None
+            unless_admitted.pop_all()
+        place.shared = shared
+        if shared.has_waited:
+            self._actions.add("queued")
 
     async def may_send(self, hold: Hold) -> bool:
         """False if the hold was lost while it waited."""
         return hold is not self._unsent or await self._services.holds.amend(hold, is_sent=True)
 
-    async def _wait(self, gate: Gate, hold: Hold, tokens: int, seconds: float, key: str) -> None:
-        self._actions.add("queued")
+    async def _mark_unsent(self, hold: Hold) -> None:
         if hold is not self._unsent:
             self._unsent = hold
             await self._services.holds.amend(hold, is_sent=False)
+
+    async def _wait(self, gate: Gate, hold: Hold, tokens: int, seconds: float, key: str) -> None:
+        if self._may_move and self._may_move():
+            raise RoomElsewhere
+        self._actions.add("queued")
+        await self._mark_unsent(hold)
         try:
             with self._watch.during(seconds):
-                await gate.enter(self._run.conversation.id, tokens)
+                await gate.enter(self._run.conversation.id, tokens, self._look_round if self._may_move else None)
         except QueueFull:
             raise Congested(busy("the queue for this upstream is full", key)) from None
         except Overdue:
-            raise Congested(busy("this call waited too long for its turn at the upstream", key)) from None
+            raise Congested(busy(_TOO_LONG, key)) from None
+
+    async def _look_round(self, turn: asyncio.Future[None]) -> None:
+        while not (await asyncio.wait([turn], timeout=_LOOK_ROUND_SECONDS))[0]:
+            if not turn.done() and self._may_move and self._may_move():
+                raise RoomElsewhere
+
+
+def _rate_key(upstream: Upstream) -> str:
+    return f"upstreams.{upstream.name}.rate"

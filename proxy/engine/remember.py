@@ -44,7 +44,10 @@ def call(
         state = replace(state, notes=run.state.notes)
     if served and not error and not run.is_restart:
         prompt = _counted(run, verdict, served)
-        state = replace(state, routing=routing.after_reply(state.routing, served.plan, is_fallback=served.is_fallback))
+        state = replace(
+            state, routing=routing.after_reply(run, state.routing, served.plan, is_fallback=served.is_fallback)
+        )
+        shared = routing.share(run, shared, state.routing)
     if isinstance(stopped := error or outcome.would_refuse, Stopped):
         shared, state = stops.after_stop(run, shared, state, stopped, answered=outcome.has("answered"))
         state = replace(state, follow=follow.after_stop(state.follow, now)) if error else state

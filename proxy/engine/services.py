@@ -38,11 +38,11 @@ class Client(ABC):
     @abstractmethod
     async def read(self) -> Request: ...
 
-    def keep_alive(self, outcome: Outcome, model: str, events: bytes) -> None:
+    def keep_alive(self, outcome: Outcome, deployment: Deployment, events: bytes) -> None:
         """Opens the stream ahead of its content. Any attempt's reply may follow, or an error as an event."""
         raise NotImplementedError
 
-    async def start_stream(self, outcome: Outcome, model: str) -> None:
+    async def start_stream(self, outcome: Outcome, deployment: Deployment) -> None:
         """Sends the headers, unless keep-alives have. From here on nothing is retried."""
         raise NotImplementedError
 
@@ -68,7 +68,7 @@ class Order(Struct, frozen=True):
     caller: Caller
     request: Request
     upstream: Upstream
-    is_home: bool  # it serves the model that the caller asked for
+    is_home: bool  # it gets the caller's own headers and key
     sending: Sending
     timeouts: Timeouts
     seconds: float | None  # until its reply must start

@@ -16,6 +16,7 @@ from proxy.engine.outcome import Outcome, judged
 from proxy.engine.question import Question
 from proxy.engine.queues import Place
 from proxy.engine.services import Client, Order, Services
+from proxy.engine.tries import one_for_each_model
 from proxy.guards import tools
 from proxy.guards.runaway import RUNAWAY
 from proxy.guards.verdict import Run, Verdict
@@ -79,7 +80,7 @@ class _Unenforced(Completion):
         return refuse(outcome, self._holder.would_refuse) if self._holder.would_refuse else outcome
 
     def candidates(self) -> Sequence[Deployment]:
-        return self._tries.left
+        return one_for_each_model(self._tries.left)
 
     async def _wait_for_place(self, plan: Plan, hold: Hold, has_fallback: bool) -> Place:
         return Place()

@@ -4,36 +4,74 @@ from collections.abc import Sequence
 from math import inf
 
 from proxy.core.errors import TOO_COSTLY, CallError, Refusal
+from proxy.engine.placement import Placement
 from proxy.engine.services import Services
 from proxy.policy.caller import Caller
 from proxy.policy.models import Deployment
 from proxy.policy.schema import Timeouts
 from proxy.upstream.breaker import Trial
 from proxy.upstream.failures import Failure, Kind
-from proxy.upstream.pacing import BackoffGate
 from proxy.upstream.retry import backoff
 
 
 class Tries:
     def __init__(
-        self, services: Services, caller: Caller, timeouts: Timeouts, deployments: Sequence[Deployment]
+        self,
+        services: Services,
+        caller: Caller,
+        timeouts: Timeouts,
+        deployments: Sequence[Deployment],
+        placement: Placement,
     ) -> None:
         retries = caller.rules.retries
         self.trial = Trial(caller.scope(False), timeouts, _is_shorter(timeouts, caller.settings.policy.timeouts))
         self._health, self._clock, self._retries = services.health, services.clock, retries
         self._longest_pause = min(limit for limit in (retries.max_wait, timeouts.reply_start, 1e9) if limit is not None)
-        self._all, self.left = deployments, list(deployments)
+        self._all, self.left, self._placement = deployments, list(deployments), placement
         self._failure: CallError | None = None  # what the caller gets if nothing is left
         self._unaffordable: CallError | None = None
         self._failed: dict[tuple[Deployment, bool], int] = {}  # 429s are counted apart
         self._health.upstream(deployments[0].upstream).retry_budget.earn(retries.budget)
 
-    def candidates(self) -> list[Deployment]:
+    def _open(self) -> list[Deployment]:
+        """With every breaker open, trying is still better than failing unasked."""
         if not self.left:
             raise self._failure or self._unaffordable or AssertionError()
         now = self._clock.monotonic()
-        # With every breaker open, trying is still better than failing unasked.
         return [each for each in self.left if self._health.model(each).breaker.admits(self.trial, now)] or self.left
+
+    def candidates(self) -> list[Deployment]:
+        return one_for_each_model(self._open())
+
+    def place(self) -> None:
+        """Puts first, for each model, the deployment that it should be asked at."""
+        if not any([each.is_one_of_several for each in self.left]):
+            return
+        usable, models = self._open(), [each.alias for each in self.left]
+        for model in dict.fromkeys(each.alias for each in usable):
+            own = [each for each in usable if each.alias == model]
+            fewest = min(map(self._failures, own))
+            chosen = self._placement.choose([each for each in own if self._failures(each) == fewest])
+            self.left.remove(chosen)
+            self.left.insert(models.index(model), chosen)
+        self._placement.head_for(self.candidates()[0])
+
+    def _failures(self, deployment: Deployment) -> int:
+        return self._failed.get((deployment, False), 0)
+
+    def others(self, deployment: Deployment, most_failures: int) -> list[Deployment]:
+        """Its model's other deployments that are in order."""
+        return [
+            each
+            for each in self.left
+            if each.alias == deployment.alias
+            and each is not deployment
+            and self._failures(each) <= most_failures
+            and not self._health.model(each).breaker.is_open_for(self.trial)
+        ]
+
+    def has_room_elsewhere(self, deployment: Deployment) -> bool:
+        return self._placement.has_room_elsewhere(deployment, self.others(deployment, self._failures(deployment)))
 
     def release(self, keep: Deployment | None = None) -> None:
         """Gives back the turn to probe any breaker that is half open."""
@@ -42,22 +80,22 @@ class Tries:
                 self._health.model(deployment).breaker.release(self.trial)
 
     def unaffordable(self, candidates: Sequence[Deployment], error: CallError) -> None:
-        if len(candidates) == len(self._all) or error.code not in ("budget_exceeded", TOO_COSTLY):
+        if len(candidates) == len(one_for_each_model(self._all)) or error.code not in ("budget_exceeded", TOO_COSTLY):
             raise error
         # A model that the budget covers is only out for now, which is no reason to stop the run.
-        self.left.remove(candidates[0])
+        self.left = [each for each in self.left if each.alias != candidates[0].alias]
         self._unaffordable = error
 
     def congested(self, deployment: Deployment, refusal: Refusal) -> None:
         self._failure = self._failure or refusal
         self.left.remove(deployment)
 
-    def failed(
-        self, deployment: Deployment, failure: Failure, gate: BackoffGate, time_left: float, has_fallback: bool
-    ) -> float | None:
+    def failed(self, deployment: Deployment, failure: Failure, time_left: float, has_fallback: bool) -> float | None:
         """How long to wait before trying it again. None: move on."""
         is_refusal = failure.kind in (Kind.REFUSED, Kind.OVERFLOW)
-        if is_refusal and (deployment is self._all[0] or failure.billing != "nothing"):
+        is_last = not any(each.alias == deployment.alias and each is not deployment for each in self.left)
+        is_local = deployment.is_one_of_several and failure.may_be_local and not (is_last and self._is_refused())
+        if is_refusal and not is_local and (deployment.alias == self._all[0].alias or failure.billing != "nothing"):
             raise failure
         if not (is_refusal and self._failure):  # the first model's trouble says more than a stand-in's refusal
             self._failure = failure
@@ -68,8 +106,10 @@ class Tries:
             wait = failure.retry_after or max(0.01, wait)
             # After a longer pause, later callers had better hear this from the provider than wait for it.
             if wait <= self._longest_pause:
-                gate.rate_limited(wait)  # pauses everyone who shares this model and key; we then queue with them
+                self._placement.gate(deployment).rate_limited(wait)  # for all who share this model and key
                 return 0
+        elif failure.may_clear and count < retries.attempts and time_left > 0 and self.others(deployment, count - 1):
+            return None  # it stays, in case those fail too
         elif failure.may_clear and count < retries.attempts and wait < time_left:
             patience = retries.fallback_after if has_fallback else retries.max_wait
             is_open = has_fallback and self._health.model(deployment).breaker.is_open_for(self.trial)
@@ -82,6 +122,17 @@ class Tries:
             each for each in self.left if each is not deployment and each.upstream is not out_of_quota and time_left > 0
         ]
         return None
+
+    def _is_refused(self) -> bool:
+        """By every deployment so far, so that no outage gives a reason to try a fallback."""
+        return self._failure is None or (isinstance(self._failure, Failure) and self._failure.may_be_local)
+
+
+def one_for_each_model(deployments: Sequence[Deployment]) -> list[Deployment]:
+    first: dict[str, Deployment] = {}
+    for each in deployments:
+        first.setdefault(each.alias, each)
+    return list(first.values())
 
 
 def _is_shorter(own: Timeouts, usual: Timeouts) -> bool:

@@ -39,6 +39,12 @@ def after_reply(run: Run, quote: Quote, usage: Usage | None) -> CacheState:
     return CacheState(deployment.key, run.now, usage.input, tools, system, before.misses + 1 if part else 0, part)
 
 
+def is_cached_at(run: Run, deployment: Deployment) -> bool:
+    """Whether the thread has a large prompt there, which it would pay for again anywhere else."""
+    cache = run.prompt.cache
+    return cache.deployment == deployment.key and run.now - cache.at < CACHED_SECONDS and not lost_part(cache)
+
+
 def lost_part(state: CacheState) -> str:
     return state.part if state.misses >= MISSES else ""
 

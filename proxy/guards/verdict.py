@@ -107,8 +107,8 @@ class Verdict(Struct, frozen=True):
     shared: SharedState
     state: State
     timeouts: Timeouts
-    deployments: Sequence[Deployment] = ()  # the model asked for, then its fallbacks
-    home: Upstream | None = None  # of the model asked for: the only upstream that may see the caller's key
+    deployments: Sequence[Deployment] = ()  # of the model asked for, the preferred first; then of its fallbacks
+    homes: Sequence[Upstream] = ()  # those that get the caller's own headers. Only one, if a key is among these
     switch_to: Deployment | None = None  # to try before those
     refusal: CallError | None = None
     step: Step | None = None  # the latest

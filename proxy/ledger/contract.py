@@ -39,6 +39,15 @@ class Counter(Struct, frozen=True, gc=False):
     only_if_new: bool = False
 
 
+class Pace(Struct, frozen=True, gc=False):
+    """One call's turn at an upstream, and how long it keeps the next away under each of its rates."""
+
+    key: str
+    request_seconds: float
+    token_seconds: float
+    horizon: float | None  # a turn further off is not taken. None: only correct an earlier turn's `token_seconds`
+
+
 class Lookup(Struct, frozen=True):
     """The steps are: `probes`; perhaps `Missed`; `last_probes`; `new`, which is started unless it exists."""
 
@@ -83,6 +92,7 @@ class Grant(Struct, frozen=True):
     blocked_by: str = ""
     halted: bool = False
     losses: int = 0  # the ledger's, before this hold
+    has_peers: bool = False  # other proxies are at work on this ledger
 
 
 class Settlement(Struct, frozen=True):
@@ -173,6 +183,9 @@ class Ledger(Protocol):
         """
 
     async def count(self, counter: Counter) -> int: ...
+
+    def pace(self, pace: Pace) -> asyncio.Future[float]:
+        """The seconds until the next free turn."""
 
     async def knows(self, mark_keys: Sequence[str]) -> bool:
         """Whether all of these marks exist."""

@@ -1,6 +1,8 @@
 """This proxy's dealings with its ledger: what it holds, and what it still owes it."""
 
 import asyncio
+import itertools
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
@@ -18,6 +20,7 @@ class Hold:
     """Money reserved for one attempt. Leaving its `with` block settles it, once, at the last charge given."""
 
     is_recorded = True
+    has_peers = False
     losses = 0  # the ledger's, when it last had this hold
 
     def __init__(self, request: HoldRequest, output_tokens: int, settle: Callable[["Hold", Settlement], None]) -> None:
@@ -48,6 +51,11 @@ class Holds:
         self._in_use: dict[str, Hold] = {}
         self._reconciled = 0  # of the ledger's losses
         self._one_upkeep = asyncio.Lock()
+        # Drawn here and not at import, or forked workers would give their holds the same ids.
+        self._prefix, self._numbers = secrets.token_hex(6), itertools.count()
+
+    def new_id(self) -> str:
+        return f"{self._prefix}{next(self._numbers)}"
 
     @property
     def owed(self) -> int:
@@ -82,7 +90,7 @@ class Holds:
             return None, grant
         self._asked.add(request.id)
         self._in_use[request.id] = hold = self._open(request, grant.output_tokens, self._settle)
-        hold.losses = grant.losses
+        hold.losses, hold.has_peers = grant.losses, grant.has_peers
         return hold, grant
 
     def take_unrecorded(self, request: HoldRequest) -> Hold:

@@ -328,7 +328,7 @@ function operations.hold()
   local r, balances = args, {}
   local function answer(granted, blocked_by, halted)
     for i, limit in ipairs(r.limits) do balances[i] = {limit.account, shown(balances[i])} end
-    return {granted, balances, blocked_by, halted}
+    return {granted, balances, blocked_by, halted, call('ZCOUNT', OWNERS, '(' .. real(now), '+inf') - 1}
   end
   for i, limit in ipairs(r.limits) do balances[i] = balance(limit.account) end
   local key = P .. 'h:' .. owner
@@ -466,6 +466,21 @@ function operations.leave() call('ZADD', OWNERS, 'XX', 0, owner) end
 function operations.pause() call(args[2] and 'SADD' or 'SREM', P .. 'paused', args[1]) end
 
 function operations.count() return count(args)[1] end
+
+-- Gives microseconds.
+function operations.pace()
+  local key = P .. 'pace:' .. args.key
+  local stored = call('HMGET', key, 'requests', 'tokens')
+  local requests, tokens = math.max(now, tonumber(stored[1]) or 0), math.max(now, tonumber(stored[2]) or 0)
+  local free, horizon = math.max(requests, tokens), given(args.horizon)
+  if not horizon or free - now <= horizon then
+    if horizon then requests, tokens = free, free end
+    requests, tokens = requests + args.request_seconds, tokens + args.token_seconds
+    call('HSET', key, 'requests', real(requests), 'tokens', real(tokens))
+    expire(key, math.max(requests, tokens) + 60)
+  end
+  return math.ceil((free - now) * 1e6)
+end
 
 function operations.knows()
   for _, key in ipairs(args) do

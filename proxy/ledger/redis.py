@@ -25,6 +25,7 @@ from proxy.ledger.contract import (
     LedgerUnusable,
     Lookup,
     Missed,
+    Pace,
     Query,
     Records,
     Save,
@@ -120,9 +121,9 @@ class RedisLedger(Ledger):
         )  # fmt: skip
 
     async def hold(self, request: HoldRequest) -> Grant:
-        granted, balances, blocked_by, halted = await self._run("hold", request)
+        granted, balances, blocked_by, halted, peers = await self._run("hold", request)
         tokens = None if granted < 0 else granted
-        return Grant(tokens, _balances(balances), blocked_by.decode(), bool(halted), self.losses)
+        return Grant(tokens, _balances(balances), blocked_by.decode(), bool(halted), self.losses, peers > 0)
 
     def settle(self, settlement: Settlement) -> asyncio.Future[Any]:
         return self._run("settle", settlement)
@@ -162,6 +163,12 @@ class RedisLedger(Ledger):
 
     async def count(self, counter: Counter) -> int:
         return int(await self._run("count", counter))
+
+    def pace(self, pace: Pace) -> asyncio.Future[float]:
+        async def seconds(microseconds: asyncio.Future[int]) -> float:
+            return await microseconds / 1e6
+
+        return asyncio.ensure_future(seconds(self._run("pace", pace)))
 
     async def knows(self, mark_keys: Sequence[str]) -> bool:
         return bool(await self._run("knows", mark_keys))

@@ -27,6 +27,7 @@ from proxy.ledger.contract import (
     LedgerUnavailable,
     Lookup,
     Missed,
+    Pace,
     Query,
     Records,
     Save,
@@ -100,7 +101,8 @@ class SqliteLedger(Ledger):
                     b.nanousd, b.tokens, b.steps, b.held_nanousd + nanousd, b.held_tokens + tokens, b.holds + 1
                 )
                 self._accounts.put(limit.account, b, limit.expires_at)
-        return Grant(granted, balances, tightest)
+        peer = self._sql("SELECT 1 FROM owners WHERE key != ? AND lease_until > ?", (self._owner, now)).fetchone()
+        return Grant(granted, balances, tightest, has_peers=peer is not None)
 
     def settle(self, settlement: Settlement) -> asyncio.Future[Any]:
         return self._database.write(self._release, settlement)
@@ -210,6 +212,20 @@ class SqliteLedger(Ledger):
 
     async def count(self, counter: Counter) -> int:
         return (await self._database.write(self._runs.count, counter))[0]
+
+    def pace(self, pace: Pace) -> asyncio.Future[float]:
+        return self._database.write(self._pace, pace)
+
+    def _pace(self, pace: Pace) -> float:
+        """Each rate's next free moment is a row of `tallies` that expires then."""
+        now, keys = self.now(), (f"{pace.key}/requests", f"{pace.key}/tokens")
+        stored = dict(self._sql("SELECT key, expires_at FROM tallies WHERE key IN (?, ?)", keys))
+        free = [max(now, stored.get(key, 0)) for key in keys]
+        if pace.horizon is None or max(free) - now <= pace.horizon:
+            starts = free if pace.horizon is None else [max(free)] * 2
+            ends = starts[0] + pace.request_seconds, starts[1] + pace.token_seconds
+            self._database.db.executemany("REPLACE INTO tallies VALUES (?, 0, ?)", zip(keys, ends, strict=True))
+        return float(max(free) - now)
 
     async def knows(self, mark_keys: Sequence[str]) -> bool:
         query = "SELECT 1 FROM marks WHERE key = ? AND expires_at > ?"

@@ -1,9 +1,9 @@
-"""Prometheus metrics. Every label comes from the policy, the price data or a short list, whatever callers send."""
+"""Counters and histograms. Every label comes from the policy, the price data or a short list, whatever callers send."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
 from proxy.core.errors import STOP_CODES
 from proxy.core.money import NANO
@@ -23,7 +23,6 @@ class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
         self._unknown_models: set[str] = set()
 
         # `labels` takes a lock and checks its arguments each time, so its results are kept.
@@ -32,9 +31,6 @@ class Metrics:
 
         def histogram(name: str, about: str, buckets: tuple[float, ...]) -> Callable[..., Histogram]:
             return cache(Histogram(f"loopfuse_{name}", about, ["agent"], registry=registry, buckets=buckets).labels)
-
-        def gauge(name: str, about: str, *labels: str) -> Gauge:
-            return Gauge(f"loopfuse_{name}", about, labels, registry=registry)
 
         self._requests = counter("requests_total", "Calls, by how they ended.", "agent", "model", "outcome")
         self._tokens = counter(
@@ -54,21 +50,7 @@ class Metrics:
         self._overhead = histogram("overhead_seconds", "A call's time in the proxy, waits aside.", _OVERHEAD)
         self.run_cost = histogram("conversation_cost_usd", "A conversation's cost, once it is stopped or quiet.", _USD)
         self.run_steps = histogram("conversation_steps", "A conversation's model calls, likewise.", _STEPS)
-        self.held = gauge("held_usd", "US dollars held for this proxy's calls in flight.")
-        self.active = gauge("active_conversations", "Running conversations seen in the last ten minutes.")
-        self.in_flight = gauge("calls_in_flight", "Calls now open.")
-        self.ledger_up = gauge("ledger_up", "1 while the ledger answers.")
         self.ledger_losses = Counter("loopfuse_ledger_losses_total", "Times the ledger lost data.", registry=registry)
-        self.policy_ok = gauge("policy_last_reload_successful", "0 while the policy file has a mistake.")
-        self.breakers = gauge("open_breakers", "Models whose circuit breaker is open.", "upstream")
-        self.budget_used = gauge(
-            "budget_used_ratio", "Share spent in this window, by its top spender.", "budget", "agent"
-        )
-        self.budget_spent = gauge(
-            "budget_spent_usd", "US dollars spent in this window, by its top spender.", "budget", "agent"
-        )
-        self.budget_limit = gauge("budget_limit_usd", "The budget's cap.", "budget", "agent")
-        self.policy_ok.set(1)
 
     def expect_agent(self, agent: str) -> None:
         """A series that starts at zero lets `increase()` see its first event."""

@@ -1,7 +1,7 @@
-"""Handing each call's record to the log, the metrics, the ledger's history, alerts and the capture file."""
+"""Handing each call's record to the log, the metrics, traces, the ledger's history, alerts and the capture file."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -18,17 +18,22 @@ from proxy.observe.log import Log
 from proxy.observe.metrics import Metrics
 from proxy.observe.record import CallRecord
 from proxy.observe.runs import Runs
+from proxy.observe.traces import Traces
 
 
 class Observer:
+    traces: Traces | None = None
+
     def __init__(self, ledger: Ledger, clock: Clock, log: Log) -> None:
         self.log, self.metrics = log, Metrics()
         self.runs, self.history, self.capture = Runs(self.metrics), HistoryWriter(), capture.CaptureFile()
         self.alerts = Alerts(ledger, clock, self.metrics, log)
         self._logged_guesses: set[str] = set()
 
-    def called(self, record: CallRecord, outcome: Outcome) -> None:
+    def called(self, record: CallRecord, outcome: Outcome, headers: Mapping[str, str]) -> None:
         self.metrics.called(record, outcome.attempts)
+        if self.traces:
+            self.traces.called(record, outcome, headers)
         if record.price_guessed:
             self._log_new_guesses(outcome.attempts, record.at)
         self.log.call(record)
@@ -70,3 +75,8 @@ class Observer:
         if trouble := self.capture.flush(wait=wait):
             self.log.say("error", trouble)
         self.log.flush(wait=wait)
+
+    async def close(self) -> None:
+        if self.traces:
+            await self.traces.close()
+        self.flush(wait=True)

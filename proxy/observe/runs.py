@@ -36,8 +36,8 @@ class Runs:
         self._followed: OrderedDict[str, _Followed] = OrderedDict()
 
     @property
-    def running(self) -> int:
-        return sum(each.is_running for each in self._followed.values())
+    def seen(self) -> dict[str, tuple[float, bool]]:
+        return {id: (each.last_at, each.is_running) for id, each in self._followed.items()}
 
     def called(self, record: CallRecord, run: Run, outcome: Outcome) -> None:
         before, id = self._followed.pop(record.conversation, None), record.conversation

@@ -66,6 +66,15 @@ def _model_mistakes(policy: Policy) -> Iterator[Mistake]:
     for name, model in policy.models.items():
         if model.upstream is not None and model.upstream not in upstreams:
             yield ("models", name, "upstream"), f"no such upstream; {suggestion(model.upstream, upstreams)}"
+        if model.upstream and model.deployments:
+            yield ("models", name, "upstream"), "give upstream or deployments, not both"
+        places = [(each.upstream, each.name or model.name or name) for each in model.deployments]
+        for index, (upstream, _) in enumerate(places):
+            path = "models", name, "deployments", index
+            if upstream not in upstreams:
+                yield path, f"no such upstream; {suggestion(upstream, upstreams)}"
+            elif places.index(places[index]) < index:
+                yield path, "this deployment is listed twice; give it a weight instead"
         for fallback in model.fallbacks:
             if fallback not in policy.models and not _is_listed(fallback):
                 others = sorted(policy.models.keys() - {name})

@@ -4,7 +4,7 @@ import ssl
 import urllib.request
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
@@ -68,10 +68,20 @@ class Deployment:
     is_guess: bool
     priced_like: str  # the listed model whose price is the guess, if one is
     find_sibling: Callable[[str], "Deployment"]
+    weight: float = 1
 
-    @property
+    @cached_property
     def key(self) -> str:
         return f"{self.upstream.name}/{self.name}"
+
+    @property
+    def is_one_of_several(self) -> bool:
+        return len(self.settings.deployments) > 1
+
+    @property
+    def counts_as(self) -> str:
+        """A model's deployments all count a prompt's tokens alike."""
+        return f"*/{self.alias}" if self.is_one_of_several else self.key
 
     @property
     def window(self) -> int | None:
@@ -86,7 +96,7 @@ class Deployment:
 
     def sibling(self, name: str) -> "Deployment":
         """A model that the provider brings into a call to this one, by the provider's name for it."""
-        if name in ("", self.name):
+        if name in ("", self.name, self.is_one_of_several and (self.settings.name or self.alias)):
             return self
         other = self.find_sibling(name[:_LONGEST_NAME])
         return self if self.listing and other.listing and self.listing.name == other.listing.name else other
@@ -126,6 +136,7 @@ class Models:
         self._policy = policy
         upstreams = policy.upstreams or {name: schema.Upstream() for name in ("openai", "anthropic")}
         self.upstreams = {name: _upstream(name, stated, environment, folder) for name, stated in upstreams.items()}
+        self.skipped: dict[str, None] = {}  # what `chain` has left out so far, each as a sentence
         self.use(BUNDLED)
 
     def use(self, catalog: Catalog) -> None:
@@ -142,30 +153,37 @@ class Models:
         raise Refusal("unguarded_endpoint", message, limit="upstreams")
 
     def chain(self, model: str, api: str) -> list[Deployment]:
-        """The model, then its fallbacks and theirs, leaving out those whose upstream speaks another API."""
+        """The model's deployments, then those of its fallbacks and theirs, less any that speak another API."""
         if chain := self._chains.get((model, api)):
             return chain
-        deployments: dict[str, Deployment] = {}
+        by_model: dict[str, list[Deployment]] = {}
         waiting: list[tuple[str, Upstream | None]] = [(model, None)]
         for name, inherited in waiting:
-            if name not in deployments:
-                deployments[name] = deployment = self._deployment(name, api, inherited)
-                waiting += [(fallback, deployment.upstream) for fallback in deployment.settings.fallbacks]
-        first, *fallbacks = deployments.values()
-        if api not in first.upstream.apis:
-            message = f"This model's upstream does not speak the {api} API. See upstreams.{first.upstream.name}.apis."
-            raise Refusal("unguarded_endpoint", message, limit=f"upstreams.{first.upstream.name}.apis")
-        usable = [deployment for deployment in fallbacks if api in deployment.upstream.apis and deployment.is_priced]
-        return self._chains.put((model, api), [first, *usable])
+            if name not in by_model:
+                first, *_ = by_model[name] = self._deployments(name, api, inherited)
+                waiting += [(fallback, first.upstream) for fallback in first.settings.fallbacks]
+        if not any(api in each.upstream.apis for each in by_model[model]):
+            key = f"upstreams.{by_model[model][0].upstream.name}.apis"
+            raise Refusal(
+                "unguarded_endpoint", f"This model's upstream does not speak the {api} API. See {key}.", limit=key
+            )
+        chain = []
+        for each in [each for deployments in by_model.values() for each in deployments]:
+            if api not in each.upstream.apis:
+                what = "a deployment" if each.alias == model else f"the fallback {each.alias}"
+                why = f"its upstream {each.upstream.name} does not speak that API"
+                self.skipped[f"calls to {model} by the {api} API can't use {what}: {why}"] = None
+            elif each.alias == model or each.is_priced:
+                chain.append(each)
+        return self._chains.put((model, api), chain)
 
-    def _deployment(self, alias: str, api: str, inherited: Upstream | None) -> Deployment:
+    def _deployments(self, alias: str, api: str, inherited: Upstream | None) -> list[Deployment]:
         listed = self._policy.models.get(alias)
-        settings = listed or Model()
-        if settings.upstream:
-            upstream = self.upstreams[settings.upstream]
-        else:
-            upstream = self.default(api) if listed or not inherited else inherited
-        return self._priced(alias, listed, upstream)
+        if listed and listed.deployments:
+            return [self._priced(alias, listed, self.upstreams[each.upstream], each) for each in listed.deployments]
+        if listed and listed.upstream:
+            return [self._priced(alias, listed, self.upstreams[listed.upstream])]
+        return [self._priced(alias, listed, self.default(api) if listed or not inherited else inherited)]
 
     def _sibling(self, upstream: Upstream, name: str) -> Deployment:
         if known := self._siblings.get((upstream.name, name)):
@@ -175,22 +193,34 @@ class Models:
                 return self._siblings.put((upstream.name, name), self._priced(alias, model, upstream))
         return self._siblings.put((upstream.name, name), self._priced(name, None, upstream))
 
-    def _priced(self, alias: str, listed: Model | None, upstream: Upstream) -> Deployment:
+    def _priced(
+        self, alias: str, listed: Model | None, upstream: Upstream, own: schema.Deployment | None = None
+    ) -> Deployment:
         settings, dialect, unknown = listed or Model(), upstream.dialect, self._policy.unknown_models
-        name = settings.name or alias
+        name = settings.name or alias  # the price goes by this, as a deployment's own name may be anything
         listing = None if dialect.self_hosted else self._catalog.listing(name, dialect.catalog)
+        if own and own.name and not dialect.self_hosted:
+            listing = self._catalog.listing(own.name, dialect.catalog) or listing
         relative = None if dialect.self_hosted or listing else self._catalog.relative(name, dialect.catalog)
-        price = settings.price or (None if listing else upstream.price)
+        price = (own and own.price) or settings.price or (None if listing else upstream.price)
         is_guess, priced_like = not (price or listing), ""
         if is_guess and relative and "unknown_models" not in self._policy.model_fields_set:
             priced_like = relative.name
         elif is_guess:  # even a model that we would refuse isn't free, if the provider brings it in
             price = unknown.price or UnknownModels().price
         return Deployment(
-            alias, name, alias if listed else listing.name if listing else None, upstream, settings, listing,
-            Tariff(name, price, listing or relative, dialect, upstream.base_url),
+            alias, (own and own.name) or name, alias if listed else listing.name if listing else None, upstream,
+            settings, listing, Tariff(name, price, listing or relative, dialect, upstream.base_url),
             is_priced=not is_guess or unknown.price is not None,
             is_guess=is_guess,
             priced_like=priced_like,
             find_sibling=partial(self._sibling, upstream),
+            weight=own.weight if own else 1,
         )  # fmt: skip
+
+
+def without_secrets(policy: Policy) -> Policy:
+    """For reasoning about its upstreams where their keys and certificates are not at hand."""
+    offline = {"api_key_env": None, "ca_file": None}
+    upstreams = {name: upstream.model_copy(update=offline) for name, upstream in policy.upstreams.items()}
+    return policy.model_copy(update={"upstreams": upstreams})

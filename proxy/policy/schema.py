@@ -83,9 +83,22 @@ class Upstream(Section):
     """A PEM file of certificate authorities to trust for this upstream, relative to the policy file."""
 
 
+class Deployment(Section):
+    upstream: Text
+    """Where this deployment runs."""
+    name: Text | None = None
+    """What that upstream calls it. Default: the model's `name`."""
+    weight: Annotated[float, Field(gt=0, le=1e6)] = 1
+    """Its share of new conversations, while all have room."""
+    price: TokenPrice | None = None
+    """Default: the model's."""
+
+
 class Model(Section):
     upstream: Text | None = None
     """Default: the first upstream that speaks the caller's API."""
+    deployments: Annotated[tuple[Deployment, ...], OneOrMany] = ()
+    """In place of `upstream`: several that share the load. See [Deployments](upstreams.md#deployments)."""
     name: Text | None = None
     """What the upstream calls the model. Default: the same name."""
     price: TokenPrice | None = None
@@ -247,7 +260,7 @@ class Retries(Section):
     max_wait: Delay | None = 120
     """In all, on 429s."""
     fallback_after: Delay | None = 10
-    """Of waiting on 429s. A longer `Retry-After` moves on at once."""
+    """Of waiting on 429s, or for the deployment that has a prompt cached. A longer `Retry-After` moves on at once."""
     budget: Share | None = 0.5
     """Retries to an upstream as a share of its calls, beyond a reserve of 50."""
 

@@ -120,7 +120,9 @@ class Source:
         upstreams = dict(policy.upstreams)
         if self.upstream or self.price:
             if not upstreams:
-                named = {model.upstream for model in policy.models.values() if model.upstream}
+                models = policy.models.values()
+                named = {model.upstream for model in models if model.upstream}
+                named |= {each.upstream for model in models for each in model.deployments}
                 names = (
                     sorted(named) or [dialect_of_host(self.upstream).replace("generic", "upstream")]
                     if self.upstream

@@ -25,6 +25,7 @@ from proxy.ledger.holds import Holds
 from proxy.ledger.sqlite import SqliteLedger
 from proxy.ledger.sqlite_database import in_memory
 from proxy.policy.caller import Caller
+from proxy.policy.models import without_secrets
 from proxy.policy.schema import Agent, Context, Policy, Rate, overridden
 from proxy.policy.settings import Settings
 from proxy.replay.recordings import Exchange, Recording
@@ -87,8 +88,8 @@ def replayable(policy: Policy) -> Settings:
     calm: dict[str, object] = {"mode": "enforce", "on_stop": "error", "on_failure": "error"}
     calm |= {"tools": {"invalid_calls": "count", "min_steps": None}, "loops": {"openings_per_minute": None}}
     calm["context"] = Context().model_dump()
-    offline = {"api_key_env": None, "ca_file": None, "rate": Rate()}
-    upstreams = {name: upstream.model_copy(update=offline) for name, upstream in policy.upstreams.items()}
+    policy = without_secrets(policy)
+    upstreams = {name: upstream.model_copy(update={"rate": Rate()}) for name, upstream in policy.upstreams.items()}
     calm_agent = Agent.model_validate(calm | {"key_env": None, "keys": (), "requests_per_minute": None})
     agents = {name: overridden(agent, calm_agent) for name, agent in policy.agents.items()}
     policy = overridden(policy, Policy.model_validate(calm | {"alerts": ()}))

@@ -107,6 +107,7 @@ class RoutingState(Stored, frozen=True):
     route: str = ""
     downgraded_for: str = ""  # as Stop.cap
     model: str = ""  # that wrote the last reply
+    deployment: str = ""  # where it last used a model that has several
 
 
 class Note(Stored, frozen=True):
@@ -175,6 +176,7 @@ class SharedState(Stored, frozen=True):
     looping: str = ""  # the kind of loop that a thread was last nudged for; owned by guards/loops.py
     user: str = ""  # a fingerprint of the first end user that it named; owned by engine/remember.py
     would_stop: WouldStop | None = None  # owned by guards/stops.py
+    deployment: str = ""  # the main thread's, where new threads start; owned by guards/routing.py
 
 
 class Counted(Stored, frozen=True):

@@ -2,13 +2,11 @@
 
 import asyncio
 import re
-from contextlib import suppress
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from proxy.admin.api import Admin
-from proxy.admin.budgets import budget_uses
 from proxy.admin.page import add_page
 from proxy.apis.api import Api
 from proxy.apis.chat import CHAT
@@ -16,15 +14,14 @@ from proxy.apis.messages import MESSAGES
 from proxy.apis.responses import COMPACTION, RESPONSES
 from proxy.apis.single_shot import COMPLETIONS, EMBEDDINGS
 from proxy.core.errors import ClientLeft, busy
-from proxy.core.money import NANO
 from proxy.engine.handle import handle, mode_of
 from proxy.engine.outcome import Outcome
-from proxy.ledger.contract import LedgerUnavailable
 from proxy.server import balance
 from proxy.server.client import HttpClient
 from proxy.server.passthrough import pass_through
 from proxy.server.responses import whole_response
 from proxy.server.runtime import Runtime
+from proxy.server.scrape import scrape
 from proxy.upstream.failures import Failure, Kind
 
 GUARDED: dict[str, Api] = {api.path: api for api in (CHAT, RESPONSES, COMPACTION, MESSAGES, COMPLETIONS, EMBEDDINGS)}
@@ -60,16 +57,26 @@ class _Routes:
         guarded = GUARDED.get(path) if request.method == "POST" else None
         api = guarded or (MESSAGES if "anthropic-version" in request.headers or path.startswith("/messages") else CHAT)
         if runtime.is_draining:
-            response = whole_response(api, Outcome(error=busy("it is shutting down", "")))
-            response.force_close()
-            return response
+            refusal = whole_response(api, Outcome(error=busy("it is shutting down", "")))
+            refusal.force_close()
+            return refusal
         client = HttpClient(
-            request, api, agent or None, deployment, runtime.settings, runtime.services, runtime.observer
+            request,
+            api,
+            agent or None,
+            deployment,
+            runtime.settings,
+            runtime.services,
+            runtime.observer,
+            is_last=runtime.is_leaving,
         )
         task = asyncio.create_task(self._serve(client, None if guarded else path))
         runtime.calls[task] = client.watch
         try:
-            return await client.response
+            response = await client.response
+            if runtime.is_leaving and not response.prepared:  # so that the client's next call finds another proxy
+                response.force_close()
+            return response
         except asyncio.CancelledError:  # the client has left. The call hears of that, but finishes in its own time
             client.watch.interrupt(ClientLeft())
             raise
@@ -98,29 +105,11 @@ class _Routes:
     async def ready(self, request: web.Request) -> web.Response:
         runtime = self._runtime
         policy = runtime.settings.policy
-        if runtime.is_draining:
+        if runtime.is_leaving:
             return web.Response(status=503, text="draining\n")
         if not (runtime.holds.is_reachable or mode_of(policy).fails_open(policy)):
             return web.Response(status=503, text="the ledger is unavailable\n")
         return web.Response(text="ok\n")
 
     async def metrics(self, request: web.Request) -> web.Response:
-        runtime, metrics = self._runtime, self._runtime.observer.metrics
-        with suppress(LedgerUnavailable):
-            uses = await budget_uses(runtime.ledger, runtime.settings) if runtime.holds.is_reachable else []
-            for gauge in (metrics.budget_used, metrics.budget_spent, metrics.budget_limit):
-                gauge.clear()
-            for use in uses:
-                labels = use["name"], use["agent"]
-                metrics.budget_spent.labels(*labels).set(use["spent_usd"])
-                if use["max_usd"] is not None:
-                    metrics.budget_limit.labels(*labels).set(use["max_usd"])
-                    metrics.budget_used.labels(*labels).set(use["share"])
-        metrics.held.set(runtime.holds.held_nanousd / NANO)
-        metrics.active.set(runtime.observer.runs.running)
-        metrics.in_flight.set(len(runtime.calls))
-        metrics.ledger_up.set(runtime.holds.is_reachable)
-        metrics.breakers.clear()
-        for name in runtime.settings.models.upstreams:
-            metrics.breakers.labels(name).set(runtime.health.open_breakers(name))
-        return web.Response(body=generate_latest(metrics.registry), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        return web.Response(body=await scrape(self._runtime), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

@@ -17,6 +17,7 @@ from proxy.engine.services import Client, Services
 from proxy.observe.observer import Observer
 from proxy.observe.record import NO_MODEL, CallRecord, Timing, record_of
 from proxy.policy.caller import Caller
+from proxy.policy.models import Deployment
 from proxy.policy.settings import Settings
 from proxy.server.auth import authenticate
 from proxy.server.heartbeat import Heartbeat
@@ -50,19 +51,14 @@ def _too_large() -> Refusal:
     return bad_request("The request body is larger than 64 MB.", "request_too_large", 413)
 
 
-def _new_stream(outcome: Outcome, model: str, status: int) -> web.StreamResponse:
-    stream = web.StreamResponse(status=status, headers=headers_for(outcome, outcome.headers, model))
-    stream.headers["X-Accel-Buffering"] = "no"
-    return stream
-
-
 class HttpClient(Client):
     def __init__(
         self, http: web.BaseRequest, api: Api, agent: str | None, deployment: str, settings: Settings,
-        services: Services, observer: Observer,
+        services: Services, observer: Observer, *, is_last: bool,
     ) -> None:  # fmt: skip
+        """`is_last`: on its connection."""
         self.http, self.api, self.deployment, self.settings, self.watch = http, api, deployment, settings, Watch()
-        self._agent, self._services, self._observer = agent, services, observer
+        self._agent, self._services, self._observer, self._is_last = agent, services, observer, is_last
         self.response: asyncio.Future[web.StreamResponse] = asyncio.get_running_loop().create_future()
         self._stream: web.StreamResponse | None = None
         self._heartbeat: Heartbeat | None = None
@@ -81,16 +77,23 @@ class HttpClient(Client):
             return self.api.request(fields | {"model": self.deployment})
         return self.api.parse(raw)
 
-    def keep_alive(self, outcome: Outcome, model: str, events: bytes) -> None:
+    def _new_stream(self, outcome: Outcome, deployment: Deployment | None, status: int) -> web.StreamResponse:
+        stream = web.StreamResponse(status=status, headers=headers_for(outcome, outcome.headers, deployment))
+        stream.headers["X-Accel-Buffering"] = "no"
+        if self._is_last:
+            stream.force_close()
+        return stream
+
+    def keep_alive(self, outcome: Outcome, deployment: Deployment, events: bytes) -> None:
         if self._heartbeat is None:
-            self._stream = _new_stream(outcome, model, 200)
+            self._stream = self._new_stream(outcome, deployment, 200)
             self._heartbeat = Heartbeat(self.http, self._stream)
         self._heartbeat.send(self.settings.scrubbed(events))
 
-    async def start_stream(self, outcome: Outcome, model: str, status: int = 200) -> None:
-        self._first_token_seconds = self._services.clock.monotonic() - self._started if model else 0
+    async def start_stream(self, outcome: Outcome, deployment: Deployment | None, status: int = 200) -> None:
+        self._first_token_seconds = self._services.clock.monotonic() - self._started if deployment else 0
         if self._stream is None:
-            self._stream = _new_stream(outcome, model, status)
+            self._stream = self._new_stream(outcome, deployment, status)
         await self._take_over(self._stream, outcome)
 
     async def _take_over(self, stream: web.StreamResponse, outcome: Outcome) -> None:
@@ -117,7 +120,7 @@ class HttpClient(Client):
 
     async def finish(self, outcome: Outcome) -> None:
         response = await self.respond(outcome)
-        self._observer.called(self.record(outcome, response.status), outcome)
+        self._observer.called(self.record(outcome, response.status), outcome, self.http.headers)
 
     def settled(self, outcome: Outcome, estimated: Attempt, final: Attempt) -> None:
         self._observer.settled(self.record(outcome, 0), estimated, final)

@@ -18,12 +18,13 @@ from proxy.engine.handle import mode_of
 from proxy.engine.identify import check_ownership
 from proxy.engine.interrupts import Overdue
 from proxy.engine.outcome import Outcome
+from proxy.guards.routing import homes
 from proxy.ledger.contract import Found, Lookup, Save
 from proxy.policy.caller import Caller
 from proxy.policy.models import Upstream
 from proxy.runs.conversation import Conversation, Mark, Probe
 from proxy.runs.recognise import id_mark
-from proxy.runs.state import pack, unpack_prompt
+from proxy.runs.state import pack, unpack_prompt, unpack_state
 from proxy.server.client import HttpClient, read_body
 from proxy.server.runtime import Runtime
 from proxy.upstream import client
@@ -45,6 +46,8 @@ async def pass_through(runtime: Runtime, caller_end: HttpClient, path: str) -> N
         outcome = Outcome(caller := caller_end.authenticate())
         outcome = _checked(outcome, caller, caller_end.http, path)
         upstream, body, references = _destination(caller_end, path, await read_body(caller_end.http))
+        if references and (keeper := await _keeper(runtime, caller, references[0])):
+            upstream = keeper
         is_isolated = caller.is_verified and upstream.key is not None
         if is_isolated and references:
             await check_ownership(runtime.ledger, caller.scope(True), references)
@@ -58,7 +61,9 @@ async def pass_through(runtime: Runtime, caller_end: HttpClient, path: str) -> N
     record = caller_end.record(outcome, (await caller_end.respond(outcome, status)).status)
     passed = record.outcome if outcome.error else "passed"
     runtime.observer.called(
-        replace(record, api="other", upstream=upstream.name if upstream else "", outcome=passed), outcome
+        replace(record, api="other", upstream=upstream.name if upstream else "", outcome=passed),
+        outcome,
+        caller_end.http.headers,
     )
 
 
@@ -122,7 +127,7 @@ async def _exchange(
                 if (whole := await client.read_body(response)) is None:
                     raise Failure(Kind.BROKEN, 502, "The upstream's reply is larger than 64 MB.")
                 return replace(outcome, body=whole), response.status
-        await caller_end.start_stream(outcome, "", response.status)
+        await caller_end.start_stream(outcome, None, response.status)
         with ExitStack() as unfinished, watch.during(timeouts.idle):
             unfinished.callback(caller_end.abort)  # so that half a file is not taken for a whole one
             async for chunk in response.content.iter_any():
@@ -139,6 +144,22 @@ async def _exchange(
             client.finish(response)
 
 
+async def _thread_of(runtime: Runtime, caller: Caller, stored_id: str) -> Found | None:
+    probe = Probe(id_mark(caller.scope(caller.settings.holds_every_key), stored_id))
+    found = await runtime.holds.find(Lookup(Conversation(""), [probe], is_tentative=True), fails_open=True)
+    return found if isinstance(found, Found) else None
+
+
+async def _keeper(runtime: Runtime, caller: Caller, stored_id: str) -> Upstream | None:
+    """Where a response is stored, if a model with several deployments wrote it."""
+    models = caller.settings.models
+    found = await _thread_of(runtime, caller, stored_id) if len(models.upstreams) > 1 else None
+    routing = unpack_state(found.thread.state).routing if found and found.thread else None
+    if not (routing and routing.deployment and (upstream := models.upstreams.get(routing.upstream))):
+        return None
+    return upstream if upstream.key or upstream in homes(caller, models.chain(routing.model, "responses")) else None
+
+
 async def _note_owner(runtime: Runtime, caller: Caller, body: bytes) -> None:
     if id := as_text(as_dict(parse_reply(body)).get("id")):
         now, lifetime = runtime.ledger.now(), caller.rules.conversation.idle_expiry
@@ -148,9 +169,7 @@ async def _note_owner(runtime: Runtime, caller: Caller, body: bytes) -> None:
 
 async def _note_added_items(runtime: Runtime, caller: Caller, stored_id: str, body: bytes) -> None:
     """They cost nothing now, but the next call on that stored conversation pays for them as input."""
-    probe = Probe(id_mark(caller.scope(caller.settings.holds_every_key), stored_id))
-    found = await runtime.holds.find(Lookup(Conversation(""), [probe], is_tentative=True), fails_open=True)
-    if isinstance(found, Found) and found.thread:
+    if (found := await _thread_of(runtime, caller, stored_id)) and found.thread:
         prompt = with_added_items(
             unpack_prompt(found.prompt), RESPONSES.request({"model": "any", "input": parse_request(body).get("items")})
         )

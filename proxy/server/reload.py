@@ -2,48 +2,65 @@
 
 import asyncio
 
+from proxy.observe.log import Log
 from proxy.policy.document import PolicyError
-from proxy.policy.settings import Source
+from proxy.policy.settings import Settings, Source
 from proxy.server.runtime import Runtime
 
 
-class Reloader:
+class PolicyFile:
     """Compares the file's content, so it doesn't matter whether an editor, a rename or a symlink changed it."""
 
-    def __init__(self, runtime: Runtime, source: Source, content: bytes) -> None:
-        self._runtime, self._source = runtime, source
-        self._tried: bytes | None = content
+    def __init__(self, source: Source, content: bytes, log: Log) -> None:
+        self._source, self._log = source, log
+        self.tried: bytes | None = content
         self._seen: bytes | None = content
-        self._one_at_a_time = asyncio.Lock()
 
-    async def poll(self) -> None:
+    def has_changed(self) -> bool:
         try:
-            content: bytes | None = await asyncio.to_thread(self._source.read)
+            content: bytes | None = self._source.read()
         except PolicyError:
             content = None
         # A file that is still being written is a valid policy with limits missing, so wait until it holds still.
         settled, self._seen = content == self._seen, content
-        if settled and content != self._tried:
-            await self.reload(content)
+        return settled and content != self.tried
 
-    async def reload(self, content: bytes | None = None) -> None:
+    def load(self, old: Settings, *, as_seen: bool) -> Settings | None:
+        """None if it has a mistake. `as_seen`: the content that `has_changed` found."""
+        try:
+            self.tried = None
+            self.tried = content = self._seen if as_seen and self._seen is not None else self._source.read()
+            if self._source.path and not content.strip():
+                raise PolicyError(
+                    f"{self._source.path}: the file is now empty; to go back to the defaults, write version: 1"
+                )
+            return self._source.load(content, had_keys=old.needs_keys)
+        except PolicyError as error:
+            self._mistake = str(error)
+            return None
+
+    def report(self, settings: Settings | None) -> None:
+        if settings is None:
+            return self._log.say("error", f"the old policy stays in force: {self._mistake}")
+        self._log.say("info", "reloaded the policy")
+        if settings.needs_keys and not settings.by_key:
+            until = "until a key is added or the proxy is restarted"
+            self._log.say("warning", f"the policy has no agent key left, so every call gets 401 {until}")
+
+
+class Reloader:
+    def __init__(self, runtime: Runtime, source: Source, content: bytes) -> None:
+        self._runtime, self._file = runtime, PolicyFile(source, content, runtime.log)
+        self._one_at_a_time = asyncio.Lock()
+
+    async def poll(self) -> None:
+        if await asyncio.to_thread(self._file.has_changed):
+            await self.reload(as_seen=True)
+
+    async def reload(self, *, as_seen: bool = False) -> None:
         runtime = self._runtime
         async with self._one_at_a_time:
-            try:
-                self._tried = None
-                self._tried = content = await asyncio.to_thread(self._source.read) if content is None else content
-                if self._source.path and not content.strip():
-                    raise PolicyError(
-                        f"{self._source.path}: the file is now empty; to go back to the defaults, write version: 1"
-                    )
-                settings = await asyncio.to_thread(self._source.load, content, had_keys=runtime.settings.needs_keys)
-            except PolicyError as error:
-                runtime.observer.metrics.policy_ok.set(0)
-                runtime.log.say("error", f"the old policy stays in force: {error}")
-            else:
+            if settings := await asyncio.to_thread(self._file.load, runtime.settings, as_seen=as_seen):
                 runtime.use(settings)
-                runtime.observer.metrics.policy_ok.set(1)
-                runtime.log.say("info", "reloaded the policy")
-                if settings.needs_keys and not settings.by_key:
-                    until = "until a key is added or the proxy is restarted"
-                    runtime.log.say("warning", f"the policy has no agent key left, so every call gets 401 {until}")
+            runtime.is_policy_ok = settings is not None
+            self._file.report(settings)

@@ -13,11 +13,12 @@ from proxy.budget.room import UNSPENT
 from proxy.core.json import encode
 from proxy.core.money import usd_text
 from proxy.engine.outcome import Outcome
+from proxy.policy.models import Deployment
 from proxy.upstream.client import reply_headers
 from proxy.upstream.failures import Failure
 
 
-def headers_for(outcome: Outcome, upstream: Mapping[str, str], model: str) -> CIMultiDict[str]:
+def headers_for(outcome: Outcome, upstream: Mapping[str, str], deployment: Deployment | None) -> CIMultiDict[str]:
     run, error, (actions, limit) = outcome.run, outcome.error, outcome.explanation()
     headers = reply_headers(upstream, outcome.caller.settings.secrets if outcome.caller else ())
     if run:
@@ -28,7 +29,8 @@ def headers_for(outcome: Outcome, upstream: Mapping[str, str], model: str) -> CI
         if left := tightest(run.caps, outcome.balances):
             headers["x-loopfuse-remaining-usd"] = usd_text(left[0])
             limit = limit or left[1].key
-    if model:
+    if deployment:
+        model, headers["x-loopfuse-upstream"] = deployment.name, deployment.upstream.name
         headers["x-loopfuse-model"] = model if model.isascii() else quote(model, safe="/:@")
     if limit:
         headers["x-loopfuse-limit"] = limit
@@ -54,12 +56,12 @@ def stream_ending(api: Api, outcome: Outcome) -> bytes:
 
 
 def whole_response(api: Api, outcome: Outcome, status: int = 200) -> web.Response:
-    error, body, model = outcome.error, outcome.body, outcome.served.deployment.name if outcome.served else ""
+    error, body = outcome.error, outcome.body
     if error is None or outcome.reply:
-        headers = headers_for(outcome, outcome.headers, model)
+        headers = headers_for(outcome, outcome.headers, outcome.served.deployment if outcome.served else None)
     else:
         failure = error if isinstance(error, Failure) else None
-        status, headers = error.status, headers_for(outcome, failure.headers if failure else {}, "")
+        status, headers = error.status, headers_for(outcome, failure.headers if failure else {}, None)
         body = (failure and failure.body) or encode(api.error_body(status, error.code, error.message))
         headers["Content-Type"] = "application/json"
         if failure and failure.events:  # agents act on such an error only in the form in which providers send it

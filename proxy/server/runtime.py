@@ -1,9 +1,12 @@
 """What one running proxy shares between its calls, and its housekeeping."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
+
+from msgspec import msgpack
 
 from proxy.core.clock import Clock
 from proxy.core.errors import Refusal
@@ -15,16 +18,20 @@ from proxy.engine.services import Services
 from proxy.guards.stops import operator_stop
 from proxy.ledger.contract import Ledger, LedgerUnavailable
 from proxy.ledger.holds import Holds
+from proxy.observe.gauges import Reading
 from proxy.observe.log import Log
 from proxy.observe.observer import Observer
 from proxy.policy.models import Deployment
 from proxy.policy.settings import Settings
 from proxy.server.price_updates import PriceUpdates
+from proxy.server.team import Team
 from proxy.upstream.client import new_session
 from proxy.upstream.health import Health
 
 
 class Runtime:
+    team: Team | None = None  # if it is one of several workers
+
     def __init__(
         self, settings: Settings, ledger: Ledger, clock: Clock, log: Log, admin_token: str, viewer_token: str = ""
     ) -> None:
@@ -41,7 +48,9 @@ class Runtime:
             BoundedMap(1000), BoundedMap(10_000), partial(count_input, self.session),
         )  # fmt: skip
         self.calls: dict[asyncio.Task[None], Watch] = {}
-        self.is_draining = False
+        self.is_leaving = False  # it is no longer ready...
+        self.is_draining = False  # ...and then takes no more calls
+        self.is_policy_ok = True
         self._was_away = False
         self._losses = self._dropped = 0  # those that were reported
         self._chores: list[asyncio.Task[None]] = []
@@ -49,7 +58,7 @@ class Runtime:
         self.use(settings)
 
     def use(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self._skips_logged = settings, 0
         self.prices.use(settings)
         for agent in (settings.default.name, *settings.agents):
             self.observer.metrics.expect_agent(agent)
@@ -82,6 +91,9 @@ class Runtime:
 
     async def _flush_lines(self) -> None:
         self.holds.wake_all()
+        for skipped in list(self.settings.models.skipped)[self._skips_logged :]:
+            self._skips_logged += 1
+            self.log.say("warning", skipped)
         self.observer.flush()
 
     async def upkeep(self) -> None:
@@ -113,6 +125,27 @@ class Runtime:
 
     async def flush_history(self) -> None:
         await self.observer.history.flush(self.ledger)
+        if self.team:
+            await self.team.ask_others(b"flush")
+
+    def _reading(self) -> Reading:
+        breakers = {name: self.health.open_breakers(name) for name in self.settings.models.upstreams}
+        return Reading(
+            os.getpid(), self.holds.held_nanousd, len(self.calls), self.holds.is_reachable, self.is_policy_ok, breakers,
+            self.observer.runs.seen,
+        )  # fmt: skip
+
+    async def readings(self) -> list[Reading]:
+        """This worker's first."""
+        others = await self.team.ask_others(b"reading") if self.team else []
+        return [self._reading(), *(msgpack.decode(answer, type=Reading) for answer in others)]
+
+    async def answer_worker(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError):
+            if await reader.readline() == b"reading\n":
+                writer.write(msgpack.encode(self._reading()))
+            else:
+                await self.observer.history.flush(self.ledger)
 
     async def end_halted_calls(self) -> None:
         """An operator may have stopped them at another replica."""
@@ -127,7 +160,7 @@ class Runtime:
                 watch.interrupt(operator_stop(paused=conversation.id not in halted))
 
     async def drain(self, seconds: float) -> None:
-        self.is_draining = True
+        self.is_leaving = self.is_draining = True
         if self.calls:
             await asyncio.wait(self.calls, timeout=seconds)
         self.end_all_calls()
@@ -152,4 +185,4 @@ class Runtime:
         await self.prices.close()
         await self.session.close()
         await self.ledger.close()
-        self.observer.flush(wait=True)
+        await self.observer.close()

@@ -1,8 +1,9 @@
 """Starting and stopping a proxy."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from socket import socket
 
 from aiohttp import web
 
@@ -10,11 +11,17 @@ from proxy.server.app import build_app
 from proxy.server.runtime import Runtime
 
 IDLE_CONNECTION_SECONDS = 130  # above the idle times of common load balancers
+BACKLOG = 4096
+
+
+def url_of(host: str, port: int) -> str:
+    shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+    return f"http://{shown}:{port}"
 
 
 @asynccontextmanager
-async def serving(runtime: Runtime, host: str, port: int) -> AsyncIterator[str]:
-    """Gives the proxy's URL. Closes the runtime at the end."""
+async def serving(runtime: Runtime, host: str, port: int, sockets: Sequence[socket] = ()) -> AsyncIterator[str]:
+    """Gives the proxy's URL. Closes the runtime at the end. Given sockets, it listens on those."""
     # aiohttp's own messages about malformed requests quote their headers, keys included.
     quiet = logging.Logger("loopfuse.http")
     quiet.disabled = True
@@ -25,9 +32,11 @@ async def serving(runtime: Runtime, host: str, port: int) -> AsyncIterator[str]:
     try:
         await runner.setup()
         await runtime.start()
-        await web.TCPSite(runner, host, port, backlog=4096).start()
-        shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
-        yield f"http://{shown}:{runner.addresses[0][1]}"
+        for each in sockets:
+            await web.SockSite(runner, each, backlog=BACKLOG).start()
+        if not sockets:
+            await web.TCPSite(runner, host, port, backlog=BACKLOG).start()
+        yield url_of(host, runner.addresses[0][1])
     finally:
         await runtime.drain(0)
         await runner.cleanup()

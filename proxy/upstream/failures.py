@@ -48,6 +48,11 @@ class Failure(CallError):
         self.timed_out = kind == Kind.TIMEOUT  # by a timeout of the caller's
 
     @property
+    def may_be_local(self) -> bool:
+        """A refusal that another deployment may not share: a bad key, a blocked region, a wrong name."""
+        return self.kind == Kind.REFUSED and self.status in (401, 403, 404) and self.billing == "nothing"
+
+    @property
     def blames_upstream(self) -> bool:
         return self.kind in TRANSIENT and self.status >= 500
 

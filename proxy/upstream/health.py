@@ -27,6 +27,7 @@ class ModelHealth:
 class UpstreamHealth:
     retry_budget: RetryBudget = field(default_factory=RetryBudget)
     gate: RateGate | None = None
+    arriving: int = 0  # calls that have chosen it, and are yet to reach its queue
     attempts: int = 0
     failure_share: float = 0  # both lately
     seconds: float = 0
@@ -69,10 +70,15 @@ class Health:
         self.upstream(deployment.upstream).record(failure is not None and failure.kind in TRANSIENT, seconds)
         if error is None:
             model.breaker.succeeded()
-        elif failure and failure.blames_upstream:
+        elif failure and (failure.blames_upstream or _is_misconfigured(deployment, failure)):
             opens = model.breaker.failed(trial, self._clock.monotonic(), timed_out=failure.timed_out)
             if opens:
                 self._on_breaker_open(deployment)
 
-    def open_breakers(self, upstream: str) -> int:
-        return sum(key[0] == upstream and not model.breaker.is_closed for key, model in self._models.items())
+    def open_breakers(self, upstream: str) -> list[str]:
+        return [key[2] for key, model in self._models.items() if key[0] == upstream and not model.breaker.is_closed]
+
+
+def _is_misconfigured(deployment: Deployment, failure: Failure) -> bool:
+    """No caller's own key can cause these two."""
+    return deployment.is_one_of_several and (failure.status == 404 or failure.code == "upstream_key_refused")

@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable
 
 from proxy.core.clock import Clock
 from proxy.policy.schema import Rate
@@ -45,7 +46,10 @@ class Gate(ABC):
         self._admit(now, tokens)
         return True
 
-    async def enter(self, conversation: str, tokens: int) -> None:
+    async def enter(
+        self, conversation: str, tokens: int, wait: Callable[[asyncio.Future[None]], Awaitable[None]] | None = None
+    ) -> None:
+        """`wait` awaits the call's turn, and may give it up by raising."""
         if self.waiting >= MAX_QUEUE:
             raise QueueFull
         place = asyncio.get_running_loop().create_future(), tokens
@@ -53,8 +57,8 @@ class Gate(ABC):
         self.waiting += 1
         self._wake(anew=tokens < self._small(self._clock.monotonic()))
         try:
-            await place[0]
-        except asyncio.CancelledError:
+            await (wait(place[0]) if wait else place[0])
+        except BaseException:
             line = self._lines.get(conversation)
             if line and place in line:
                 line.remove(place)
@@ -114,12 +118,16 @@ class RateGate(Gate):
 
     MOST_BORROWED_SECONDS = 3  # in each gap. The last gap's may still be owed, which makes a tenth of a minute
     SMALL_SHARE = 0.25  # of the gap that is left
+    MOST_ASKERS = 8
 
     def __init__(self, clock: Clock, rate: Rate) -> None:
         super().__init__(clock)
         self.rate = rate
         self._open = 0
-        self._next_request = self._next_tokens = self._borrowed = 0.0
+        self._next_request = self._next_tokens = self._borrowed = self._last_gap = 0.0
+        # What calls that have passed this gate found of other proxies' calls: see engine/shared_rates.py.
+        self.shared_until, self.waiting_on_others = 0.0, 0
+        self.askers = asyncio.Semaphore(self.MOST_ASKERS)
 
     def _small(self, now: float) -> float:
         seconds = min(self.SMALL_SHARE * (self._next_tokens - now), self.MOST_BORROWED_SECONDS - self._borrowed)
@@ -140,6 +148,18 @@ class RateGate(Gate):
                 self._borrowed += seconds
             else:
                 self._next_tokens, self._borrowed = max(now, self._next_tokens + self._borrowed) + seconds, 0
+        self._last_gap = max(0, self._next_request - now, self._next_tokens - now)
+
+    def expected_wait(self, arriving: int) -> float:
+        """For a call that joins the end of the queue, by the rates alone."""
+        now, ahead = self._clock.monotonic(), self.waiting + arriving
+        return _from(now, max(self._next_request, self._next_tokens, self.shared_until)) + ahead * self._last_gap
+
+    def overflow(self, arriving: int) -> float:
+        """How many times over the open calls must end before one more can pass."""
+        most = self.rate.max_concurrent
+        beyond = self._open + self.waiting + arriving + 1 - most if most else 0
+        return max(beyond, self.waiting_on_others) / (most or 1)
 
     def leave(self, unused_tokens: int) -> None:
         self._open -= 1
@@ -171,6 +191,11 @@ class BackoffGate(Gate):
 
     def pause(self, seconds: float) -> None:
         self.paused_until = max(self.paused_until, self._clock.monotonic() + seconds)
+
+    def expected_wait(self, arriving: int) -> float:
+        now = self._clock.monotonic()
+        rate = self._rate_at(now) if now - self._resumed_at < self.CALM_SECONDS else None
+        return _from(now, max(self.paused_until, self._next)) + ((self.waiting + arriving) / rate if rate else 0)
 
     def rate_limited(self, seconds: float) -> None:
         now = self._clock.monotonic()

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import pytest
 import yaml
 
 from proxy.demo.scenes import stage
@@ -82,3 +83,22 @@ def test_the_compose_file_mounts_what_exists_and_its_policy_loads():
     assert all((DEPLOY / mount).exists() for mount in mounts)
     environment = {name: f"value-of-{name}" for name in services["loopfuse-1"]["environment"]}
     assert Source(DEPLOY / "policy" / "policy.yaml", host="0.0.0.0", environment=environment).load().by_key
+
+
+@pytest.mark.parametrize(
+    ("values", "usd"),
+    [
+        ("_x90 0.05+0x29", 0.05),  # a burst before the first scrape of a new series
+        ("7+0x89 7.05+0x30", 0.05),
+        ("7+0x89 0.02+0x10 0.05+0x19", 0.05),  # a restart
+        ("7+0x40 _x30 7+0x49", 0),  # no scrapes when the range began
+    ],
+)
+def test_the_spent_panel_shows_what_was_spent_in_its_range(tmp_path, values, usd):
+    panels = json.loads((DEPLOY / "grafana" / "loopfuse.json").read_text())["panels"]
+    query = next(panel for panel in panels if panel["title"] == "Spent")["targets"][0]["expr"].replace("$__range", "1h")
+    check = {"expr": f"abs({query} - {usd}) < bool 0.002", "eval_time": "119m", "exp_samples": [{"value": 1}]}
+    series = {"series": 'loopfuse_cost_usd_total{agent="new", model="big"}', "values": values}
+    test = {"interval": "1m", "input_series": [series], "promql_expr_test": [check]}
+    (tmp_path / "test.yml").write_text(yaml.safe_dump({"tests": [test]}))
+    promtool("test", "rules", tmp_path / "test.yml")

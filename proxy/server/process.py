@@ -1,0 +1,104 @@
+"""One proxy process, from its ledger's opening to the end of its drain."""
+
+import asyncio
+import gc
+import resource
+import signal
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from socket import socket
+
+from proxy.core.clock import Clock
+from proxy.core.memory import return_large_blocks
+from proxy.ledger.open import open_ledger
+from proxy.observe.log import Log
+from proxy.observe.traces import open_traces
+from proxy.policy.catalog import find_listing
+from proxy.policy.settings import Settings, Source
+from proxy.server.reload import Reloader
+from proxy.server.runtime import Runtime
+from proxy.server.serving import serving
+from proxy.server.team import Team
+
+POLICY_POLL_SECONDS = 0.5
+Announce = Callable[[str, Sequence[str]], None]  # given the proxy's URL, and warnings
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What `serve` was asked for."""
+
+    source: Source
+    port: int
+    ledger: str | None
+    admin_token: str
+    viewer_token: str
+    drain_delay: float
+
+
+class Process:
+    def __init__(self, launch: Launch, log: Log) -> None:
+        self._launch, self._log = launch, log
+        self.stopping, self._hurry = asyncio.Event(), asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @asynccontextmanager
+    async def started(
+        self, settings: Settings, team: Team | None = None, sockets: Sequence[socket] = ()
+    ) -> AsyncIterator[tuple[str, list[str]]]:
+        """Gives its URL, and warnings. Leaving waits for the signal to stop, and drains."""
+        launch, clock = self._launch, Clock()
+        ledger, warnings = await open_ledger(launch.ledger, clock)
+        self.runtime = runtime = Runtime(settings, ledger, clock, self._log, launch.admin_token, launch.viewer_token)
+        runtime.team = team
+        runtime.observer.traces, trouble = open_traces(clock, self._log)
+        tune_process()
+        async with serving(runtime, launch.source.host, launch.port, sockets) as url:
+            yield url, warnings + trouble
+            await self.stopping.wait()
+            runtime.is_leaving = True
+            with suppress(TimeoutError):  # a load balancer goes on sending calls until it has noticed
+                await asyncio.wait_for(self._hurry.wait(), launch.drain_delay)
+            if runtime.calls:
+                self._log.say("info", f"waiting for {len(runtime.calls)} calls to finish; signal again to end them now")
+            await runtime.drain(0 if self._hurry.is_set() else runtime.settings.policy.drain_timeout)
+
+    def stop_now(self) -> None:
+        self.stopping.set()
+        self._hurry.set()
+        self.runtime.end_all_calls()
+
+    def on_signal(self, number: signal.Signals, work: Callable[[], Coroutine[None, None, None]]) -> None:
+        def start() -> None:
+            self._tasks.add(task := asyncio.create_task(work()))
+            task.add_done_callback(self._tasks.discard)
+
+        asyncio.get_running_loop().add_signal_handler(number, start)
+
+
+async def serve_alone(launch: Launch, content: bytes, settings: Settings, log: Log, announce: Announce) -> None:
+    process = Process(launch, log)
+
+    def stop() -> None:
+        return process.stop_now() if process.stopping.is_set() else process.stopping.set()
+
+    async with process.started(settings) as (url, warnings):
+        reloader = Reloader(process.runtime, launch.source, content)
+        process.on_signal(signal.SIGHUP, reloader.reload)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop)
+        if launch.source.path:
+            process.runtime.every(POLICY_POLL_SECONDS, reloader.poll)
+        announce(url, warnings)
+
+
+def tune_process() -> None:
+    find_listing("", None)  # loads the price data now, not in the first call
+    with suppress(ValueError, OSError):  # each open call takes two sockets
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if hard == resource.RLIM_INFINITY else hard, hard))
+    # A parsed request is thousands of short-lived objects, which would set off collections for nothing.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    return_large_blocks()

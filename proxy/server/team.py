@@ -1,0 +1,64 @@
+"""How the workers of one `serve` reach each other: a private folder with a socket for each."""
+
+import asyncio
+import fcntl
+import io
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from prometheus_client import Metric, multiprocess, values
+
+_ANSWER_SECONDS = 2
+
+
+class Team:
+    def __init__(self, folder: Path, size: int, place: int) -> None:
+        self.folder, self.size, self.place = folder, size, place
+
+    def address(self, place: int) -> str:
+        return str(self.folder / f"{place}.socket")
+
+    async def ask_others(self, question: bytes) -> list[bytes]:
+        """A worker that is being replaced gives no answer."""
+
+        async def ask(place: int) -> bytes:
+            with suppress(OSError):
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    reader, writer = await asyncio.open_unix_connection(self.address(place))
+                    try:
+                        writer.write(question + b"\n")
+                        return await reader.read()
+                    finally:
+                        writer.close()
+            return b""
+
+        answers = await asyncio.gather(*(ask(place) for place in range(self.size) if place != self.place))
+        return list(filter(None, answers))
+
+    def share_counters(self) -> None:
+        """They live in a file for each place, so a worker's counts outlast it, and its successor counts on."""
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(self.folder)
+        values.ValueClass = values.MultiProcessValue(lambda: self.place)  # type: ignore[no-untyped-call]
+
+    def counters(self) -> Iterable[Metric]:
+        collector = multiprocess.MultiProcessCollector(None, str(self.folder))  # type: ignore[no-untyped-call]
+        return list(collector.collect())  # type: ignore[no-untyped-call]
+
+
+class SharedStream(io.BytesIO):
+    """A long write to a pipe is not atomic, so workers take turns at the log."""
+
+    def __init__(self, stream: BinaryIO, folder: Path) -> None:
+        self._stream, self._lock = stream, os.open(folder / "log.lock", os.O_CREAT | os.O_WRONLY)
+
+    def write(self, lines: bytes) -> int:  # type: ignore[override]
+        fcntl.lockf(self._lock, fcntl.LOCK_EX)
+        try:
+            self._stream.write(lines)
+            self._stream.flush()
+        finally:
+            fcntl.lockf(self._lock, fcntl.LOCK_UN)
+        return len(lines)
