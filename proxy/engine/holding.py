@@ -225,7 +225,8 @@ class Holder:
         group = Group(conversation.agent, label, quote.deployment.upstream.name, tags)
         lost = self.unanswered_tokens and estimate(quote, min(plan.most, self.unanswered_tokens), now)
         return HoldRequest(
-            self._services.holds.new_id(), conversation.id, limits, quote.input_nanousd, quote.prompt.bound, quote.nanousd_per_token,
+            self._services.holds.new_id(), conversation.id, limits, quote.input_nanousd, quote.prompt.bound,
+            quote.nanousd_per_token,
             quote.choices, plan.least, plan.most, (day_name(now), group.total("nanousd")),
             (lost.nanousd, lost.tokens) if lost else None, tagged=group.name if tags else "",
         )  # fmt: skip
