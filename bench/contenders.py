@@ -59,12 +59,18 @@ class Contender:
     path: str = "/v1/chat/completions"
     model: str = "big"
 
+    def _processes(self) -> list[Path]:
+        """Its own, and its workers'."""
+        pid = self.process.pid
+        return [Path(f"/proc/{each}") for each in (pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split())]
+
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        stats = [(process / "stat").read_text().rpartition(")")[2].split() for process in self._processes()]
+        return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")
 
     def megabytes(self) -> float:
-        return int(re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0]) / 1024
+        sizes = [re.findall(r"VmRSS:\s*(\d+)", (process / "status").read_text())[0] for process in self._processes()]
+        return sum(map(int, sizes)) / 1024
 
 
 def free_port() -> int:
@@ -122,11 +128,12 @@ class Arena:
         return f"redis://127.0.0.1:{redis.port}" if redis else str(self.folder / f"{name}.db")
 
     def loopfuse(
-        self, upstream_port: int, policy: str = POLICY, redis: Contender | None = None, name: str = ""
+        self, upstream_port: int, policy: str = POLICY, redis: Contender | None = None, name: str = "", workers: int = 1
     ) -> Contender:
         name = name or ("loopfuse on Redis" if redis else "loopfuse")
         ledger = self.ledger(name, redis)
         flags = ["--port", "PORT", "--upstream", f"http://127.0.0.1:{upstream_port}/v1", "--ledger", ledger]
+        flags += ["--workers", workers]
         command = [sys.executable, "-m", "proxy", "serve", "--policy", self.write(f"{name}.yaml", policy), *flags]
         return self.launch(name, command, XDG_STATE_HOME=str(self.folder), LOOPFUSE_ADMIN_TOKEN=TOKEN)
 

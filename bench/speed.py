@@ -91,6 +91,7 @@ async def main(options: argparse.Namespace) -> None:
         ours = ground.loopfuse(mock.port)
         contenders = [
             ours,
+            ground.loopfuse(mock.port, name="two workers", workers=2),
             *([ground.loopfuse(mock.port, redis=redis)] if redis else []),
             *ground.others(mock.port, set(options.also)),
         ]
@@ -113,7 +114,8 @@ async def main(options: argparse.Namespace) -> None:
                 figures["longest gap in a 10 ms stream beside a 30 MB image, ms", to.name].append(
                     await stall_under_a_large_image(to) * 1000
                 )
-                figures["resident MB at the end", to.name].append(to.megabytes())
+                await asyncio.sleep(10)
+                figures["resident MB at the end, after ten idle seconds", to.name].append(to.megabytes())
     names = [contender.name for contender in contenders]
     print(f"Median of {options.rounds} rounds\n\n| | {' | '.join(names)} |\n|---{'|---:' * len(names)}|")
     for what in dict.fromkeys(what for what, _ in figures):

@@ -1,4 +1,4 @@
-"""Giving the memory of a large request back to the system."""
+"""Giving the memory of large requests and busy spells back to the system."""
 
 import ctypes
 from contextlib import suppress
@@ -12,3 +12,9 @@ def return_large_blocks() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 8 * 2**20)
+
+
+def return_free_pages() -> None:
+    """By itself, glibc returns only the top of its heap, and one live block there keeps all below it."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from socket import socket
 
 from proxy.core.clock import Clock
-from proxy.core.memory import return_large_blocks
+from proxy.core.memory import return_free_pages, return_large_blocks
 from proxy.ledger.open import open_ledger
 from proxy.observe.log import Log
 from proxy.observe.traces import open_traces
@@ -22,6 +22,8 @@ from proxy.server.serving import serving
 from proxy.server.team import Team
 
 POLICY_POLL_SECONDS = 0.5
+_TIDY_SECONDS = 3
+_SOME_CALLS, _MANY_CALLS = 16, 500
 Announce = Callable[[str, Sequence[str]], None]  # given the proxy's URL, and warnings
 
 
@@ -42,6 +44,7 @@ class Process:
         self._launch, self._log = launch, log
         self.stopping, self._hurry = asyncio.Event(), asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._most_calls = 0  # open at once, since memory was last tidied
 
     @asynccontextmanager
     async def started(
@@ -55,6 +58,7 @@ class Process:
         runtime.observer.traces, trouble = open_traces(clock, self._log)
         tune_process()
         async with serving(runtime, launch.source.host, launch.port, sockets) as url:
+            runtime.every(_TIDY_SECONDS, self._tidy)
             yield url, warnings + trouble
             await self.stopping.wait()
             runtime.is_leaving = True
@@ -63,6 +67,17 @@ class Process:
             if runtime.calls:
                 self._log.say("info", f"waiting for {len(runtime.calls)} calls to finish; signal again to end them now")
             await runtime.drain(0 if self._hurry.is_set() else runtime.settings.policy.drain_timeout)
+
+    async def _tidy(self) -> None:
+        """Python collects old garbage only as more is made, so that of a busy spell would stay."""
+        calls = len(self.runtime.calls)
+        self._most_calls = max(self._most_calls, calls)
+        if calls < self._most_calls / 4 and self._most_calls >= _SOME_CALLS:
+            gc.collect()
+            if self._most_calls >= _MANY_CALLS:
+                self.runtime.observer.runs.repack()
+            self._most_calls = calls
+        await asyncio.to_thread(return_free_pages)
 
     def stop_now(self) -> None:
         self.stopping.set()
