@@ -101,7 +101,7 @@ class SqliteLedger(Ledger):
                     b.nanousd, b.tokens, b.steps, b.held_nanousd + nanousd, b.held_tokens + tokens, b.holds + 1
                 )
                 self._accounts.put(limit.account, b, limit.expires_at)
-        peer = self._sql("SELECT 1 FROM owners WHERE key != ? AND lease_until > ?", (self._owner, now)).fetchone()
+        peer = self._database.look_up("SELECT 1 FROM owners WHERE key != ? AND lease_until > ?", self._owner, int(now))
         return Grant(granted, balances, tightest, has_peers=peer is not None)
 
     def settle(self, settlement: Settlement) -> asyncio.Future[Any]:
@@ -272,7 +272,11 @@ class SqliteLedger(Ledger):
         return [found[key] for (key,) in rows if key in found]
 
     async def _change(self, sql: str, *parameters: Any) -> bool:
-        return await self._database.write(lambda: self._sql(sql, parameters).rowcount > 0)
+        def write() -> bool:
+            self._database.forget()
+            return self._sql(sql, parameters).rowcount > 0
+
+        return await self._database.write(write)
 
     async def halt(self, conversation: str) -> bool:
         return await self._change(

@@ -40,10 +40,12 @@ class Accounts:
         self._read[account] = balance, self._read[account][1] if expires_at is None else expires_at
         self._changed.add(account)
 
-    def add(self, account: str, *changes: int) -> None:
+    def add(self, account: str, nanousd: int, tokens: int, steps: int, held: int, held_tokens: int, holds: int) -> None:
         """To each field of its balance, unless it has been swept away."""
-        if (balance := self.balance(account, 0)) is not UNSPENT:
-            self.put(account, Balance(*[max(0, sum(pair)) for pair in zip(astuple(balance), changes, strict=True)]))
+        if (b := self.balance(account, 0)) is not UNSPENT:
+            sums = b.nanousd + nanousd, b.tokens + tokens, b.steps + steps
+            sums_held = b.held_nanousd + held, b.held_tokens + held_tokens, b.holds + holds
+            self.put(account, Balance(*[each if each > 0 else 0 for each in (*sums, *sums_held)]))
 
     def add_cost(self, day: str, total: str, group: str, nanousd: int, estimated: int) -> None:
         if nanousd:

@@ -40,7 +40,7 @@ _FIND_TWIN = """
 class SqliteConversations:
     def __init__(self, database: Database, clock: Clock) -> None:
         self._sql, self._accounts, self._clock = database.execute, database.accounts, clock
-        self._last_mark_at = 0.0
+        self._look_up, self._last_mark_at = database.look_up, 0.0
 
     def find(self, lookup: Lookup) -> Found | Missed:
         now, new = self._clock.now(), lookup.new
@@ -66,14 +66,14 @@ class SqliteConversations:
         return Found(
             conversation, self._accounts.balances(accounts, now), index, not row,
             [(0, now) if row and each.only_if_new else self.count(each) for each in lookup.counters],
-            bool(self._sql("SELECT 1 FROM paused WHERE key = ?", (new.agent,)).fetchone()),
+            bool(self._look_up("SELECT 1 FROM paused WHERE key = ?", new.agent)),
             thread_id, thread and Thread(*thread[:-1]), thread[-1] if thread else b"", bool(mark and mark.taken),
             self.overrides(lookup.overrides),
         )  # fmt: skip
 
     def overrides(self, names: Sequence[str]) -> dict[str, int]:
         query = "SELECT key, max_nanousd FROM overrides WHERE key = ?"
-        return dict([row for name in names for row in self._sql(query, (name,))])
+        return dict([row for name in names if (row := self._look_up(query, name))])
 
     def _take_first(self, probes: Sequence[Probe], lookup: Lookup, now: float) -> tuple[int, StoredMark | None, Any]:
         """(which probe matched, the mark that it took, that conversation's row)"""

@@ -25,11 +25,21 @@ class Database:
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db, self.accounts = db, Accounts(db)
         self.losses = 0
+        self._looked_up: dict[tuple[str, Any], Any] = {}
         self._queue: list[Write] = []
         self._locked_since: float | None = None
 
     def execute(self, sql: str, parameters: Any = ()) -> sqlite3.Cursor:
         return self.db.execute(sql, parameters)
+
+    def look_up(self, sql: str, *parameters: Any) -> Any:
+        """One row, read once for all the calls in a transaction. Whatever changes such a row must `forget`."""
+        if (key := (sql, parameters)) not in self._looked_up:
+            self._looked_up[key] = self.db.execute(sql, parameters).fetchone()
+        return self._looked_up[key]
+
+    def forget(self) -> None:
+        self._looked_up.clear()
 
     def write(self, operation: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
         loop = asyncio.get_running_loop()
@@ -56,6 +66,7 @@ class Database:
     def _transact(self, batch: list[Write]) -> Exception | None:
         try:
             self._begin()
+            self.forget()
             results = [operation(*arguments) for operation, arguments, _ in batch]
             self.accounts.flush()
             self._end()

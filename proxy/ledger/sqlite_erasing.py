@@ -34,4 +34,5 @@ async def erase(database: Database, conversations: Sequence[str], suffix: str) -
 
 def _delete(database: Database, delete: str, rows: Sequence[Sequence[object]]) -> None:
     database.accounts.flush()
+    database.forget()
     database.db.executemany(delete, rows)

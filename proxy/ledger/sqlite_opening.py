@@ -121,7 +121,7 @@ class OpenFile:
         )
         self.writer.execute("PRAGMA journal_mode = WAL")
         migrate(self.writer)
-        for setting in ("synchronous = NORMAL", "busy_timeout = 0", "cache_size = -8000", "secure_delete = ON"):
+        for setting in ("synchronous = NORMAL", "busy_timeout = 0", "cache_size = -32000", "secure_delete = ON"):
             self.writer.execute(f"PRAGMA {setting}")
         self.writer.execute(LOG_LIMIT)
         # Some connections open the log at their first read, and by then its name might be another file's.
