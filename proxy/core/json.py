@@ -49,7 +49,11 @@ def _punctuation(text: bytes) -> tuple[int, int]:
 
 def _count_values(raw: bytes, most_containers: int) -> tuple[int, int]:
     """(containers, values), without decoding. Most bodies pass even with the punctuation in their strings counted."""
-    containers, values = _punctuation(raw) if len(raw) > 2 * FREE_CONTAINERS else (0, 0)
+    if len(raw) <= MAX_VALUES:  # so only containers can be too many, and removing a byte is the fastest count
+        containers = len(raw) - len(raw.replace(b"{", b"").replace(b"[", b"")) if len(raw) > 2 * FREE_CONTAINERS else 0
+        values = 0
+    else:
+        containers, values = _punctuation(raw)
     if containers <= most_containers and values <= MAX_VALUES:
         return containers, values
     skeleton = raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_SKELETON).replace(b'""', b"")

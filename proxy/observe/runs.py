@@ -8,8 +8,6 @@ from collections import OrderedDict
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from msgspec import msgpack
-
 from proxy.budget.accounts import all_steps
 from proxy.budget.room import UNSPENT
 from proxy.core.money import NANO
@@ -40,12 +38,6 @@ class Runs:
     @property
     def seen(self) -> dict[str, tuple[float, bool]]:
         return {id: (each.last_at, each.is_running) for id, each in self._followed.items()}
-
-    def repack(self) -> None:
-        """Python returns memory a megabyte at a time, and each entry made in a busy spell keeps one from going back."""
-        packed = msgpack.encode(self._followed)
-        self._followed.clear()
-        self._followed = OrderedDict(msgpack.decode(packed, type=dict[str, _Followed]))
 
     def called(self, record: CallRecord, run: Run, outcome: Outcome) -> None:
         before, id = self._followed.pop(record.conversation, None), record.conversation

@@ -64,7 +64,7 @@ def meaning_of(text: str, *, is_flagged: bool = False) -> Meaning:
     is_at_work = not has_failed and _PENDING.search(said if is_short else said[-100:])
     if is_at_work and not _FAILURE.search(_TALLY.sub("", said)):
         return "pending"
-    if _TIMEOUT.search(said) and (is_short or has_failed):
+    if (is_short or has_failed) and _TIMEOUT.search(said):
         return "timeout"
     if is_short and _NOT_FOUND.search(said):
         return "miss"

@@ -33,14 +33,14 @@ _RANDOM_ID = re.compile(
 _FIELD_WORDS = (b"id", b"time", b"elapsed", b"duration", b"latency", b"took", b"token", b"attempt", b"iteration")
 _FIELD = re.compile(
     rb"(?:(?:req(?:uest)?|trace|span|correlation|chunk)[ _-]?id|timestamp|(?:elapsed|duration|latency|took|wall.time)"
-    rb"\w{0,8})[\"']? ?[:= ] ?[\"']?[\w.:-]{1,80}|(?:tokens|attempt|[\[(<]iteration)\W{1,3}[0-9]{1,12}",
-    re.IGNORECASE,
-)
+    rb"\w{0,8})[\"']? ?[:= ] ?[\"']?[\w.:-]{1,80}|(?:tokens|attempt|[\[(<]iteration)\W{1,3}[0-9]{1,12}"
+)  # for text in lower case, which is faster than ignoring case
 # A harness sets its remarks apart: in brackets or tags, or as a paragraph of one sentence.
 _ASIDE = re.compile(
     rb"\A(?:[\[(][^\])\n]{0,80}[\])]|[^\n]{12,200}(?=\n\n))"
     rb"|(?:[\[(<][^\[(\n]{0,200}[\])>]|(?<=\n\n)[^\n]{12,200})\Z"
 )
+_CLOSERS = (b"]", b")", b">")
 _OF_THE_RUN = re.compile(rb"\byou(?:'ve| have)\b|\b(?:spent|budget|cost|calls?|turn)\b", re.IGNORECASE)
 _WORDY = re.compile(rb"[A-Za-z\x80-\xff]{3}")
 
@@ -60,8 +60,9 @@ def _line_end(raw: bytes, at: int) -> int:
 
 
 def _without_ids_and_times(raw: bytes) -> bytes:
-    if any(map(raw.lower().__contains__, _FIELD_WORDS)):
-        raw = _FIELD.sub(b"", raw)
+    if any(map((lower := raw.lower()).__contains__, _FIELD_WORDS)):
+        cuts = [0, *[at for field in _FIELD.finditer(lower) for at in field.span()], len(raw)]
+        raw = b"".join([raw[start:end] for start, end in zip(cuts[::2], cuts[1::2], strict=True)])
     return _TIME.sub(b"", _RANDOM_ID.sub(b"", raw)) if len(raw.translate(None, DIGITS)) < len(raw) else raw
 
 
@@ -90,7 +91,8 @@ def without_banners(text: bytes, edges: Sequence[EdgeLine], *, tells_progress: b
     banners = {edge.wording for edge in edges if edge.is_banner}
     remarks = [line for line in lines if crc32(line.translate(None, DIGITS)) in banners or _OF_THE_RUN.search(line)]
     for end in (text[: _LONGEST_BANNER + 2], text[-_LONGEST_BANNER - 2 :]):
-        remarks += [aside for aside in _ASIDE.findall(end) if len(aside) < len(text) and _WORDY.search(aside)]
+        asides = _ASIDE.findall(end) if end.startswith((b"[", b"(")) or end.endswith(_CLOSERS) or b"\n\n" in end else ()
+        remarks += [aside for aside in asides if len(aside) < len(text) and _WORDY.search(aside)]
     for remark in remarks:
         if b"%" not in remark and (not tells_progress or _OF_THE_RUN.search(remark)):
             plain = remark.translate(None, DIGITS)

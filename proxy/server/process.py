@@ -23,7 +23,7 @@ from proxy.server.team import Team
 
 POLICY_POLL_SECONDS = 0.5
 _TIDY_SECONDS = 3
-_SOME_CALLS, _MANY_CALLS = 16, 500
+_SOME_CALLS = 16
 Announce = Callable[[str, Sequence[str]], None]  # given the proxy's URL, and warnings
 
 
@@ -74,8 +74,6 @@ class Process:
         self._most_calls = max(self._most_calls, calls)
         if calls < self._most_calls / 4 and self._most_calls >= _SOME_CALLS:
             gc.collect()
-            if self._most_calls >= _MANY_CALLS:
-                self.runtime.observer.runs.repack()
             self._most_calls = calls
         await asyncio.to_thread(return_free_pages)
 
