@@ -6,6 +6,7 @@ import itertools
 import random
 import statistics
 import time
+from operator import truediv
 
 import aiohttp
 
@@ -79,8 +80,10 @@ async def report_beside_calls(load: Load) -> tuple[float, int, list[float]]:
 
 
 async def main(options: argparse.Namespace) -> None:
-    print("| Ledger | Customers | CPU µs a call | Series | Scrape s | Report s | Rows | Beside calls s | Calls' ms |")
-    print(f"|---{'|---:' * 8}|")
+    print(
+        "| Ledger | Customers | CPU µs a call | To ten | Series | Scrape s | Report s | Rows | Beside calls s | Calls' ms |"
+    )
+    print(f"|---{'|---:' * 9}|")
     for store in options.ledgers:
         with arena() as ground:
             mock, loads = ground.mock(), []
@@ -91,16 +94,18 @@ async def main(options: argparse.Namespace) -> None:
                 await loads[-1].run(64, 1)
             cpu: dict[Load, list[float]] = {load: [] for load in loads}
             for _, load in itertools.product(range(options.rounds), loads):
-                before, count = load.to.cpu_seconds(), len(await load.run(64, 3))
-                await asyncio.sleep(1.2)  # for the records that it writes later
+                before, count = load.to.cpu_seconds(), len(await load.run(64, 2))
+                await asyncio.sleep(1.1)  # for the records that it writes later
                 cpu[load].append((load.to.cpu_seconds() - before) / count * 1e6)
             for load in loads:
                 scrape, metrics = await get(load.to, "/metrics")
                 series = sum(line.startswith(b"loopfuse_") for line in metrics.splitlines())
                 alone = [(await get(load.to, "/admin/report?month=this&by=customer&by=model"))[0] for _ in range(3)]
                 seconds, rows, latencies = await report_beside_calls(load)
+                ratio = statistics.median(map(truediv, cpu[load], cpu[loads[0]]))  # round by round
                 print(
-                    f"| {store} | {load.customers:,} | {statistics.median(cpu[load]):,.0f} | {series} | {scrape:.3f} "
+                    f"| {store} | {load.customers:,} | {statistics.median(cpu[load]):,.0f} | {ratio:.2f} "
+                    f"| {series} | {scrape:.3f} "
                     f"| {statistics.median(alone):.2f} | {rows:,} | {seconds:.2f} "
                     f"| {statistics.median(latencies) * 1000:.0f}, {max(latencies) * 1000:.0f} |"
                 )
@@ -109,6 +114,6 @@ async def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--customers", type=int, default=100_000)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--ledgers", nargs="*", default=["sqlite", "redis"])
     asyncio.run(main(parser.parse_args()))

@@ -2,6 +2,7 @@
 
 import asyncio
 import calendar
+import heapq
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
@@ -114,20 +115,24 @@ class Report:
     async def rows(self) -> AsyncIterator[list[Json]]:
         """By day if that is a field, and the dearest first. A few at a time, so that calls go on meanwhile."""
         by, sums = self.query.by, self._sums
-        keys = sorted(sums, key=lambda key: sums[key][0], reverse=True)
-        if "day" in by:
-            keys.sort(key=itemgetter(by.index("day")))
-        rest = iter(keys)
+        day, unsorted, stretches = by.index("day") if "day" in by else None, iter(sums.items()), []
+        while stretch := list(islice(unsorted, 10 * _ROWS_AT_A_TIME)):
+            await asyncio.sleep(0)
+            stretches.append(sorted([("" if day is None else key[day], -each[0], key) for key, each in stretch]))
+        rest = map(itemgetter(2), heapq.merge(*stretches))
         while some := list(islice(rest, _ROWS_AT_A_TIME)):
             await asyncio.sleep(0)
             yield [dict(zip(by, key, strict=True), **_figures(sums[key], self._took.get(key))) for key in some]
 
     async def as_json(self) -> Json:
         query, spent = self.query, self._spent_by_day_back
-        rows = b",".join([encode(some)[1:-1] async for some in self.rows()])
+        rows = bytearray(b"[")
+        async for some in self.rows():
+            rows += b"," * (len(rows) > 1) + encode(some)[1:-1]
+        rows += b"]"
         return {
             "by": ",".join(query.by), "days": len(query.days), "from": query.first, "to": query.last,
-            "rows": Raw(b"[%b]" % rows), "total": self.total, "month_to_date_usd": sum(spent) / NANO,
+            "rows": Raw(rows), "total": self.total, "month_to_date_usd": sum(spent) / NANO,
             "month_projection_usd": round(_projection(spent, self._now) / NANO, 6),
         }  # fmt: skip
 

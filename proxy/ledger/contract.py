@@ -219,7 +219,10 @@ class Ledger(Protocol):
     async def totals(self, periods: Sequence[str]) -> Mapping[str, Mapping[str, int]]: ...
 
     def groups(self, period: str, tag: str = "") -> AsyncIterator[Sequence[GroupFigures]]:
-        """Those that have the tag, if one is given. They come a few at a time, so that calls can go on meanwhile."""
+        """Those that have the tag, if one is given. They come a few at a time, so that calls can go on meanwhile.
+
+        A group's figures may come in several parts.
+        """
 
     async def merge_groups(self, period: str, into: Mapping[str, str]) -> None:
         """Removes each group, and adds its figures to the other's."""

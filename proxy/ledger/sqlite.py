@@ -7,14 +7,13 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from proxy.budget.room import Balance, HoldRequest, grantable
 from proxy.core.clock import NEVER, Clock
+from proxy.ledger import sqlite_groups
 from proxy.ledger.contract import (
     ACCOUNTS_READ,
-    GROUPS_READ,
     LEASE_SECONDS,
     LOST_KEPT_SECONDS,
     THREADS_READ,
@@ -33,11 +32,11 @@ from proxy.ledger.contract import (
     Save,
     Settlement,
 )
-from proxy.ledger.sqlite_accounts import ADD_GROUP, ADD_TOTAL, COLUMNS
+from proxy.ledger.sqlite_accounts import ADD_TOTAL, COLUMNS
 from proxy.ledger.sqlite_conversations import CONVERSATION, SqliteConversations
 from proxy.ledger.sqlite_database import Database
 from proxy.ledger.sqlite_erasing import erase
-from proxy.ledger.totals import FIGURES, oldest_month
+from proxy.ledger.totals import oldest_month
 from proxy.runs.conversation import Conversation, Thread
 
 _ORDER = {"recent": "last_at", "spend": "a.nanousd", "burn": "burn_nanousd"}
@@ -50,7 +49,6 @@ _STATUS = {
 # Expired rows are found by walking each table a stretch at a time, which spares every write an index on expiry.
 _SWEPT = ("accounts", "conversations", "threads", "open_calls", "marks", "tallies", "calls", "totals", "lost")
 _SWEEP_ROWS = 500
-_decode_groups = msgspec.json.Decoder(list[tuple[str, tuple[int, ...]]]).decode
 
 
 class SqliteLedger(Ledger):
@@ -304,7 +302,7 @@ class SqliteLedger(Ledger):
             self._database.db.executemany(
                 ADD_TOTAL, [(*key, value, expiry.get(key[0], NEVER)) for key, value in records.totals.items()]
             )
-            self._database.db.executemany(ADD_GROUP, [(*key, *figures) for key, figures in records.groups.items()])
+            sqlite_groups.add(self._database, records.groups)
 
         self._recorded += len(records.calls)
         await self._database.write(write)
@@ -323,27 +321,11 @@ class SqliteLedger(Ledger):
             totals[period][name] = value
         return totals
 
-    async def groups(self, period: str, tag: str = "") -> AsyncIterator[Sequence[GroupFigures]]:
-        # As one text, since a thread that builds many rows takes Python's lock from the calls for each of them.
-        query = (
-            f"SELECT json_group_array(json_array(name, json_array({', '.join(FIGURES)}))), max(name) FROM "
-            f"(SELECT * FROM groups WHERE key = ? AND name > ? AND instr(name, ?) ORDER BY name LIMIT {GROUPS_READ})"
-        )
-        last = ""
-        while last is not None:
-            ((rows, last),) = await self._database.read(query, (period, last, tag))
-            yield _decode_groups(rows)
+    def groups(self, period: str, tag: str = "") -> AsyncIterator[Sequence[GroupFigures]]:
+        return sqlite_groups.read(self._database, period, tag)
 
     async def merge_groups(self, period: str, into: Mapping[str, str]) -> None:
-        def write() -> None:
-            self._accounts.flush()
-            for name, other in into.items():
-                if row := self._sql(
-                    "DELETE FROM groups WHERE key = ? AND name = ? RETURNING *", (period, name)
-                ).fetchall():
-                    self._sql(ADD_GROUP, (period, other, *row[0][2:]))
-
-        await self._database.write(write)
+        await self._database.write(sqlite_groups.merge, self._database, period, into)
 
     async def override(self, name: str, max_nanousd: int | None) -> None:
         if max_nanousd is None:

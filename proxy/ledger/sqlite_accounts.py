@@ -8,14 +8,9 @@ from msgspec.structs import astuple
 
 from proxy.budget.room import UNSPENT, Balance
 from proxy.core.clock import NEVER
-from proxy.ledger.totals import FIGURES, month_of
 
 COLUMNS = "nanousd, tokens, steps, held_nanousd, held_tokens, holds"
 ADD_TOTAL = "INSERT INTO totals VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET value = value + excluded.value"
-_ADD_FIGURES = "INSERT INTO groups VALUES (?, ?, {}) ON CONFLICT DO UPDATE SET {}"
-_SUMS = [f"{figure} = {figure} + excluded.{figure}" for figure in FIGURES]
-ADD_GROUP = _ADD_FIGURES.format(", ".join("?" * len(FIGURES)), ", ".join(_SUMS))
-_ADD_GROUP_COST = _ADD_FIGURES.format(", ".join("??".ljust(len(FIGURES), "0")), ", ".join(_SUMS[:2]))
 
 
 class Accounts:
@@ -53,7 +48,7 @@ class Accounts:
         if estimated:
             self._costs[day, total.removesuffix("nanousd") + "estimated"] += estimated
         if group and (nanousd or estimated):
-            self._group_costs += [(period, group, nanousd, estimated) for period in (day, month_of(day))]
+            self._group_costs.append((day, group, nanousd, estimated))
 
     def flush(self) -> None:
         if self._changed:
@@ -62,7 +57,7 @@ class Accounts:
         if self._costs:
             self.db.executemany(ADD_TOTAL, [(*key, nanousd, NEVER) for key, nanousd in self._costs.items()])
         if self._group_costs:
-            self.db.executemany(_ADD_GROUP_COST, self._group_costs)
+            self.db.executemany("INSERT INTO new_costs VALUES (?, ?, ?, ?)", self._group_costs)
         self.forget()
 
     def forget(self) -> None:

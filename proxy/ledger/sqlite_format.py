@@ -58,6 +58,7 @@ MIGRATIONS = [
         input INT, cached INT, cache_write INT, output INT, reasoning INT, microseconds INT, stops INT,
         would_stops INT, would_refuse INT, would_save INT, PRIMARY KEY (key, name)
     ) WITHOUT ROWID;
+    CREATE TABLE new_costs (day TEXT, name TEXT, nanousd INT, estimated INT);
     """,
 ]
 
