@@ -80,9 +80,7 @@ async def report_beside_calls(load: Load) -> tuple[float, int, list[float]]:
 
 
 async def main(options: argparse.Namespace) -> None:
-    print(
-        "| Ledger | Customers | CPU µs a call | To ten | Series | Scrape s | Report s | Rows | Beside calls s | Calls' ms |"
-    )
+    print("| Ledger | Customers | CPU µs a call | To ten | Series | Scrape s | Report s | Rows | Beside calls s | ms |")
     print(f"|---{'|---:' * 9}|")
     for store in options.ledgers:
         with arena() as ground:

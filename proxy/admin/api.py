@@ -5,16 +5,16 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from proxy.admin import budgets, erase, views
+from proxy.admin import budgets, erase, listing, views
 from proxy.admin import parameters as read
 from proxy.admin.report import Report, used_tags
 from proxy.admin.report_csv import as_csv
 from proxy.admin.report_query import read_query
+from proxy.admin.standing import standings
 from proxy.admin.tune import tune
 from proxy.core.errors import Refusal, bad_request
 from proxy.core.json import Json, encode
 from proxy.core.money import dollars
-from proxy.ledger.contract import Query
 from proxy.runs.conversation import Conversation
 
 Handler = Callable[[web.Request], Awaitable[Json | web.Response]]
@@ -73,18 +73,9 @@ class Admin:
         raise Refusal("not_found", "There is no such admin route.", status=404)
 
     async def listing(self, request: web.Request) -> Json:
-        given = request.query
-        within, limit = read.number(given, "active_within", 0, 0, 10**9), read.number(given, "limit", 50, 1, 500)
-        query = Query(
-            read.choice(given, "sort", ("recent", "spend", "burn")), given.get("agent", ""),
-            read.choice(given, "status", ("", "running", "finished", "stopped")),
-            self._ledger.now() - within if within else 0, read.number(given, "offset", 0, 0, 10**9), limit + 1,
-        )  # fmt: skip
-        found = await self._ledger.search(query)
-        rows = await views.conversation_rows(self._runtime, found[:limit])
-        if query.sort == "burn":
-            rows.sort(key=lambda row: (-row["burn_usd_per_minute"], -row["last_at"]))
-        return {"conversations": rows, "next_offset": query.offset + limit if len(found) > limit else None}
+        return await listing.listing(
+            self._ledger, self._runtime.settings, listing.read_query(request.query, self._ledger.now())
+        )
 
     async def _conversation(self, request: web.Request) -> Conversation:
         found = await self._ledger.conversations([request.match_info["id"]])
@@ -93,13 +84,16 @@ class Admin:
         return found[0]
 
     async def _row(self, request: web.Request) -> Json:
-        return (await views.conversation_rows(self._runtime, [await self._conversation(request)]))[0]
+        (standing,) = await standings(self._ledger, self._runtime.settings, [await self._conversation(request)])
+        return views.conversation_row(standing, self._ledger.now())
 
     async def show(self, request: web.Request) -> Json:
+        most = read.number(request.query, "calls", 500, 1, 5000)
         await self._runtime.flush_history()
         row = await self._row(request)
-        calls = await views.timeline(self._runtime, await self._conversation(request))
-        return row | {"threads": await views.thread_rows(self._ledger, row["id"]), "calls": calls}
+        calls = await views.timeline(self._runtime, await self._conversation(request), most + 1)
+        shown = {"calls": calls[-most:], "has_earlier_calls": len(calls) > most}
+        return row | {"threads": await views.thread_rows(self._ledger, row["id"])} | shown
 
     async def stop(self, request: web.Request) -> Json:
         id = (await self._conversation(request)).id

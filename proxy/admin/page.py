@@ -5,11 +5,12 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+_FOLDER = Path(__file__).parent / "static"
 _FILES = {
     "": ("index.html", "text/html"),
     "/style.css": ("style.css", "text/css"),
     "/icon.svg": ("icon.svg", "image/svg+xml"),
-    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("app", "dom", "overview", "conversation")},
+    **{f"/{path.name}": (path.name, "text/javascript") for path in _FOLDER.glob("*.js")},
 }
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -23,7 +24,7 @@ _HEADERS = {
 
 def add_page(app: web.Application) -> None:
     def serve(name: str, kind: str) -> Handler:
-        body = (Path(__file__).parent / "static" / name).read_bytes()
+        body = (_FOLDER / name).read_bytes()
 
         async def handler(request: web.Request) -> web.Response:
             return web.Response(body=body, content_type=kind, charset="utf-8", headers=_HEADERS)

@@ -119,7 +119,7 @@ class Report:
         while stretch := list(islice(unsorted, 10 * _ROWS_AT_A_TIME)):
             await asyncio.sleep(0)
             stretches.append(sorted([("" if day is None else key[day], -each[0], key) for key, each in stretch]))
-        rest = map(itemgetter(2), heapq.merge(*stretches))
+        rest = map(itemgetter(2), islice(heapq.merge(*stretches), self.query.limit))
         while some := list(islice(rest, _ROWS_AT_A_TIME)):
             await asyncio.sleep(0)
             yield [dict(zip(by, key, strict=True), **_figures(sums[key], self._took.get(key))) for key in some]
@@ -132,7 +132,8 @@ class Report:
         rows += b"]"
         return {
             "by": ",".join(query.by), "days": len(query.days), "from": query.first, "to": query.last,
-            "rows": Raw(rows), "total": self.total, "month_to_date_usd": sum(spent) / NANO,
+            "rows": Raw(rows), "row_count": len(self._sums),
+            "total": self.total, "month_to_date_usd": sum(spent) / NANO,
             "month_projection_usd": round(_projection(spent, self._now) / NANO, 6),
         }  # fmt: skip
 

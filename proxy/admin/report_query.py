@@ -18,6 +18,7 @@ class ReportQuery(Struct, frozen=True):
     last: date
     by: tuple[str, ...] = ("day",)
     filters: Mapping[str, Collection[str]] = {}  # a row needs one of the values of each
+    limit: int = 10**9  # of rows
 
     @property
     def days(self) -> list[date]:
@@ -38,7 +39,7 @@ def month_end(day: date) -> date:
 
 def read_query(parameters: read.Parameters, tags: Collection[str], now: float) -> ReportQuery:
     fields = (*GROUPS, *sorted(tags))
-    read.check_known(parameters, ("by", "from", "to", "month", "days", "format", *fields[1:]))
+    read.check_known(parameters, ("by", "from", "to", "month", "days", "format", "limit", *fields[1:]))
     by = [name.strip() for given in parameters.getall("by", ["day"]) for name in given.split(",")]
     if not set(by) <= set(fields):
         raise bad_request(f"by must be one of: {', '.join(fields)}. A tag must be listed under tags in the policy.")
@@ -46,7 +47,9 @@ def read_query(parameters: read.Parameters, tags: Collection[str], now: float) -
     if not 0 <= (last - first).days < MOST_DAYS:
         raise bad_request(f"from must not come after to, and a report covers at most {MOST_DAYS} days.")
     filters = {name: set(parameters.getall(name)) for name in fields[1:] if name in parameters}
-    return ReportQuery(first, last, tuple(dict.fromkeys(by)), filters)
+    return ReportQuery(
+        first, last, tuple(dict.fromkeys(by)), filters, read.number(parameters, "limit", 10**9, 1, 10**9)
+    )
 
 
 def _period(parameters: read.Parameters, today: date) -> tuple[date, date]:

@@ -1,6 +1,5 @@
 """The ledger as operators see it."""
 
-from collections.abc import Mapping
 from typing import Protocol
 
 from msgspec import json
@@ -9,24 +8,26 @@ from msgspec.structs import asdict
 from proxy.admin.budgets import budget_uses
 from proxy.admin.report import Report
 from proxy.admin.report_query import ReportQuery, utc_day
-from proxy.budget.accounts import SUB_AGENTS, all_steps, conversation_caps, thread_account
+from proxy.admin.standing import Standing
+from proxy.budget.accounts import SUB_AGENTS, all_steps, thread_account, tightest
 from proxy.budget.room import Balance
+from proxy.core.actions import MEANINGS
 from proxy.core.errors import STOP_CODES, TOO_COSTLY
 from proxy.core.json import Json
 from proxy.core.money import NANO
 from proxy.core.tags import tags_from
 from proxy.guards.loops import WHAT
+from proxy.guards.notes import words_of
 from proxy.ledger.contract import Ledger
 from proxy.observe.history import hour_period
 from proxy.observe.observer import Observer
 from proxy.observe.record import CallRecord
 from proxy.policy.settings import Settings
 from proxy.runs.conversation import MAIN, Conversation, Thread
-from proxy.runs.state import WouldStop, unpack_shared
+from proxy.runs.state import WouldStop
 from proxy.upstream.health import Health
 
-TIMELINE_CALLS = 500
-_NOT_SHOWN = ("nanousd", "label", "conversation", "tags", "needs")
+_NOT_SHOWN = ("nanousd", "label", "conversation", "tags", "needs", "notes")
 _decode_call = json.Decoder(CallRecord).decode
 
 
@@ -45,37 +46,31 @@ class Serving(Protocol):
     async def flush_history(self) -> None: ...
 
 
-async def conversation_rows(runtime: Serving, conversations: list[Conversation]) -> list[Json]:
-    settings, now, caps = runtime.settings, runtime.ledger.now(), {}
-    for c in conversations:
-        limits = settings.agents.get(c.agent, settings.default).rules.conversation
-        caps[c.id] = conversation_caps(c, limits, None, now)[-1].limit
-    balances = await runtime.ledger.balances(
-        [*caps, *(id + SUB_AGENTS for id in caps), *(cap.account for cap in caps.values())]
-    )
-    return [_row(c, balances, caps[c.id].max_nanousd, now) for c in conversations]
-
-
-def _row(c: Conversation, balances: Mapping[str, Balance], max_nanousd: int | None, now: float) -> Json:
-    balance, state = balances[c.id], unpack_shared(c.state)
-    is_stopped = c.halted or c.status not in ("running", "finished")
+def conversation_row(standing: Standing, now: float) -> Json:
+    c, state, stop, own = standing.conversation, standing.state, standing.stop, standing.own_cap
+    balance, left = standing.balances[c.id], tightest(standing.caps, standing.balances)
     return {
         "id": c.id,
         "label": c.label,
         "agent": c.agent,
         "model": c.model,
-        "status": "stopped" if is_stopped else c.status,
-        "code": "stopped_by_operator" if c.halted else c.status if is_stopped else None,
-        "reason": state.stop.message if state.stop and is_stopped and not c.halted else None,
+        "status": standing.status,
+        "code": stop and stop.code,
+        "reason": stop.message if stop and stop.code != "stopped_by_operator" else None,
+        "limit": stop and stop.limit,
+        "is_enforced": standing.is_enforced,
         "looping": WHAT[state.looping] if state.looping and state.limits.resumes == c.resumes else None,
         "would_stop": state.would_stop and _would_stop(state.would_stop, balance),
         "tags": tags_from(c.tags),
-        "steps": all_steps(c.id, balances),
+        "steps": all_steps(c.id, standing.balances),
         "tokens": balance.tokens,
         "spent_usd": balance.nanousd / NANO,
         "held_usd": balance.held_nanousd / NANO,
         "calls_in_flight": balance.holds,
-        "max_usd": None if max_nanousd is None else max_nanousd / NANO,
+        "max_usd": None if own.limit.max_nanousd is None else own.limit.max_nanousd / NANO,
+        "spent_of_max_usd": standing.balances[own.limit.account].nanousd / NANO,  # today's, if its cap is for a day
+        "remaining_usd": left and left[0] / NANO,
+        "tightest_limit": left and left[1].key,
         "burn_usd_per_minute": round(c.burn_at(now)) / NANO,
         "started_at": c.started_at,
         "last_at": c.last_at,
@@ -126,8 +121,9 @@ async def stored_calls(ledger: Ledger, conversation: Conversation, most: int) ->
     return sorted((call for call in calls if call.at >= conversation.started_at), key=lambda call: call.at)
 
 
-async def timeline(runtime: Serving, conversation: Conversation) -> list[Json]:
-    calls = await stored_calls(runtime.ledger, conversation, TIMELINE_CALLS)
+async def timeline(runtime: Serving, conversation: Conversation, most: int) -> list[Json]:
+    calls = await stored_calls(runtime.ledger, conversation, most)
+    wording = runtime.settings.agents.get(conversation.agent, runtime.settings.default).rules.loops.notes
     # A step is judged when its result arrives, which is with the call after the one that made it.
     repeating, steps = set[int](), dict[str, list[int]]()
     for call in calls:
@@ -138,6 +134,8 @@ async def timeline(runtime: Serving, conversation: Conversation) -> list[Json]:
     for call in calls:
         row = {key: value for key, value in asdict(call).items() if key not in _NOT_SHOWN}
         is_repeating = call.step in repeating and call.outcome == "ok"
+        row["note"] = call.texts.get("note") or words_of(call.notes, wording, "…")
+        row["texts"] = {name: text for name, text in call.texts.items() if name != "note"}
         rows.append(row | {"cost_usd": call.nanousd / NANO, "repeating": is_repeating, "why": WHAT.get(call.loop)})
     return rows
 
@@ -158,6 +156,8 @@ async def overview(runtime: Serving) -> Json:
     return {
         "now": now,
         "mode": settings.policy.mode,
+        "tags": settings.policy.tags,
+        "meanings": MEANINGS,
         "capture": settings.capture is not None,
         "today": {"spent_usd": today["cost_usd"]} | today,
         "spend_by_minute": [{"at": at * 60, "usd": by_minute.get(str(at), 0) / NANO} for at in minutes],

@@ -8,7 +8,7 @@ from proxy.budget.accounts import Cap
 from proxy.budget.dearest import dearest_cost
 from proxy.budget.estimate import Prompt
 from proxy.budget.room import LARGEST_FORECAST, LEAST_OPEN_ENDED, PARTS_OF_OWN_CAP, UNSPENT, Balance
-from proxy.core.errors import TOO_COSTLY, Refusal, Stop, Stopped
+from proxy.core.errors import TOO_COSTLY, CallError, Refusal, Stop, Stopped
 from proxy.policy.models import Deployment
 from proxy.policy.schema import ConversationLimits
 
@@ -122,10 +122,14 @@ def plan_call(
     if tokens >= first.least:
         return _plan(first, tokens, key)
     untouched = [(other, *_affordable(other, caps, {})) for other in (first, *cheaper)]
+    error: CallError
     if all(allowed < other.least for other, allowed, _, _ in untouched):
-        raise _too_costly(first.deployment, untouched[0][3])
-    assert cap
-    raise Stopped(Stop("budget_exceeded", _spent_message(first.deployment, cap, key), key, cap.identity))
+        error = _too_costly(first.deployment, untouched[0][3])
+    else:
+        assert cap
+        error = Stopped(Stop("budget_exceeded", _spent_message(first.deployment, cap, key), key, cap.identity))
+    error.least_nanousd = min(each.input_nanousd + each.least * each.nanousd_per_token for each in (first, *cheaper))
+    raise error
 
 
 def _advice(deployment: Deployment, key: str) -> str:

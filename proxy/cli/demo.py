@@ -6,7 +6,9 @@ from contextlib import suppress
 
 import click
 
+from proxy.admin.views import thread_rows
 from proxy.cli import options
+from proxy.cli.threads import tree_lines
 from proxy.core.money import dollars
 from proxy.demo.agent import Run
 from proxy.demo.scenes import SCENES, stage
@@ -24,7 +26,7 @@ def demo(keep: bool, port: int) -> None:
 
 
 async def _demo(keep: bool, port: int) -> None:
-    click.echo("A small agent does five tasks twice: straight to a provider, then through loopfuse.")
+    click.echo("A small agent does six tasks twice: straight to a provider, then through loopfuse.")
     click.echo("The proxy is real. The provider is scripted, and costs are from its own bill, in pretend dollars.")
     async with stage(port) as on:
         for scene in SCENES:
@@ -34,6 +36,9 @@ async def _demo(keep: bool, port: int) -> None:
                 calls = "1 call " if len(run.replies) == 1 else f"{len(run.replies)} calls"
                 line = f"  {label:<10}{dollars(cost):>8}  {calls:>8}  {_story(run, guarded)}"
                 click.secho(line, fg="green" if guarded else None, dim=not guarded)
+            threads = await thread_rows(on.runtime.ledger, run.replies[0]["x-loopfuse-conversation"])
+            for line in tree_lines(threads) if len(threads) > 1 else ():
+                click.secho(f"    {line}", fg="green")
         if not keep:
             click.echo("\nNext: `loopfuse demo --keep` for the dashboard, or `loopfuse serve` for your own agent.")
             return

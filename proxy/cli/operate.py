@@ -3,25 +3,28 @@
 import sys
 from decimal import Decimal
 from typing import Any
-from urllib.parse import quote
 
 import click
 
 from proxy.cli import options
-from proxy.cli.remote import NotFound, Remote, money, print_json, print_table, printable, remote_command
+from proxy.cli.remote import NotFound, Remote, in_path, money, print_json, print_table, printable, remote_command
 from proxy.cli.threads import tree_lines
 from proxy.runs.conversation import ACTIVE_SECONDS
 
 
 def _status(conversation: Any) -> str:
     is_looping = conversation["looping"] and conversation["status"] == "running"
+    if conversation["status"] == "paused":
+        return "paused"
     return str(conversation["code"] or ("looping" if is_looping else conversation["status"]))
 
 
 @remote_command
 @click.option("--all", "-a", "everything", is_flag=True, help="Also those idle for over ten minutes.")
 @click.option("--agent", help="Only this agent's.")
-@click.option("--status", type=click.Choice(["running", "finished", "stopped"]))
+@click.option("--status", type=click.Choice(["running", "finished", "stopped", "paused", "would_stop"]))
+@click.option("--search", "q", metavar="TEXT", help="The start of an id, or part of the caller's own name for it.")
+@click.option("--tag", metavar="NAME=VALUE", help="Only those with this tag.")
 @click.option("--sort", type=click.Choice(["burn", "recent", "spend"]), help="Default: burn; with --all, recent.")
 @click.option("--limit", default=50, type=click.IntRange(1, 500), show_default=True)
 @click.option("--offset", default=0, type=click.IntRange(0))
@@ -34,7 +37,20 @@ def ps(remote: Remote, as_json: bool, everything: bool, sort: str | None, **filt
     elif answer["conversations"]:
         rows = [_cells(conversation) for conversation in answer["conversations"]]
         print_table(
-            ("ID", "AGENT", "MODEL", "STATUS", ">STEPS", ">SPENT", ">$/MIN", ">IDLE", "NAME", "TAGS", "WOULD STOP"),
+            (
+                "ID",
+                "AGENT",
+                "MODEL",
+                "STATUS",
+                ">STEPS",
+                ">SPENT",
+                ">CAP",
+                ">$/MIN",
+                ">IDLE",
+                "NAME",
+                "TAGS",
+                "WOULD STOP",
+            ),
             rows,
         )
         if answer["next_offset"]:
@@ -48,7 +64,7 @@ def ps(remote: Remote, as_json: bool, everything: bool, sort: str | None, **filt
 def _cells(c: Any) -> tuple[object, ...]:
     id = c["id"][:8] if sys.stdout.isatty() else c["id"]
     spent, burn = money(c["spent_usd"]), money(c["burn_usd_per_minute"])
-    figures = c["steps"], spent, burn, f"{c['idle_seconds']}s"
+    figures = c["steps"], spent, "" if c["max_usd"] is None else money(c["max_usd"]), burn, f"{c['idle_seconds']}s"
     return id, c["agent"], c["model"], _status(c), *figures, c["label"], _tags(c), _would_stop(c)
 
 
@@ -62,12 +78,12 @@ def _would_stop(c: Any) -> str:
 
 
 def about(remote: Remote, method: str, id: str, action: str = "", body: object = None) -> Any:
-    """Also takes the start of an id, or the caller's own name, of a recent conversation."""
+    """Also takes the start of an id, or the caller's own name, of a conversation."""
     try:
-        return remote.ask(method, f"conversations/{quote(id, safe='')}{action}", body)
+        return remote.ask(method, f"conversations/{in_path(id)}{action}", body)
     except NotFound:
-        recent = remote.ask("GET", "conversations", limit=500)["conversations"]
-        matches = [c["id"] for c in recent if c["label"] == id or (len(id) >= 4 and c["id"].startswith(id))]
+        found, id = remote.ask("GET", "conversations", q=id, limit=500)["conversations"], id.removeprefix("#")
+        matches = [c["id"] for c in found if c["label"] == id or (len(id) >= 4 and c["id"].startswith(id))]
     if len(matches) > 1:
         raise click.ClickException(f"that could be any of {', '.join(matches[:10])}")
     if not matches:
@@ -83,7 +99,8 @@ def show(remote: Remote, as_json: bool, id: str) -> None:
     if as_json:
         print_json(c)
         return
-    used = f"{c['steps']} steps, {c['tokens']:,} tokens, {money(c['spent_usd'])}"
+    used = f"{c['steps']} step{'s' * (c['steps'] != 1)}, {c['tokens']:,} tokens, {money(c['spent_usd'])}"
+    used += f"; today {money(c['spent_of_max_usd'])}" * (c["spent_of_max_usd"] != c["spent_usd"])
     used += "" if c["max_usd"] is None else f" of {money(c['max_usd'])}"
     click.echo(printable(f"{c['id']} ({c['agent']}): {_status(c)}, {used}"))
     if c["tags"]:
@@ -95,6 +112,8 @@ def show(remote: Remote, as_json: bool, id: str) -> None:
     rows, has_threads = [], len(c.get("threads", ())) > 1
     if has_threads:
         click.echo("\n".join(["", *tree_lines(c["threads"]), ""]))
+    if c["has_earlier_calls"]:
+        click.echo(f"Only its last {len(c['calls'])} calls are shown.")
     for call in c["calls"]:
         tools, tokens = ", ".join(call["tools"]), (call["input_tokens"], call["output_tokens"])
         cost, took = "~" * call["estimated"] + money(call["cost_usd"]), f"{call['seconds']:.2f}s"
@@ -117,7 +136,7 @@ def show(remote: Remote, as_json: bool, id: str) -> None:
 
 
 def _change_agent(remote: Remote, agent: str | None, change: str) -> Any:
-    return remote.ask("POST", f"agents/{quote(agent or '', safe='')}/{change}")
+    return remote.ask("POST", f"agents/{in_path(agent or '')}/{change}")
 
 
 def _one_of(id: str | None, agent: str | None) -> None:
@@ -134,6 +153,8 @@ def stop(remote: Remote, as_json: bool, id: str | None, agent: str | None) -> No
     answer = about(remote, "POST", id, "/stop") if id else _change_agent(remote, agent, "pause")
     if as_json:
         print_json(answer)
+    elif id and not answer["is_enforced"]:
+        click.echo(f"Noted, but {answer['id']} goes on: its agent is in shadow mode, which refuses nothing.")
     else:
         click.echo(f"Stopped {answer['id']}, at {money(answer['spent_usd'])}." if id else f"Paused {agent}.")
 
@@ -151,8 +172,14 @@ def resume(remote: Remote, as_json: bool, id: str | None, agent: str | None, add
     answer = about(remote, "POST", id, "/resume", body) if id else _change_agent(remote, agent, "resume")
     if as_json:
         print_json(answer)
-    elif id and answer["max_usd"] is not None:
-        left = max(0, answer["max_usd"] - answer["spent_usd"])
-        click.echo(f"Resumed {answer['id']}, with {money(left)} of its cap left.")
+    elif id and answer["status"] == "paused":
+        click.echo(f"Resumed {answer['id']}, but its agent is paused: loopfuse resume --agent {answer['agent']}")
+    elif id and answer["status"] == "stopped":
+        fix = "See `loopfuse budget`." if "budgets." in answer["limit"] else "--add-usd gives it more."
+        click.echo(f"{answer['id']} is still stopped by {answer['limit'] or answer['code']}. {fix}")
+    elif id and answer["remaining_usd"] is not None:
+        click.echo(
+            f"Resumed {answer['id']}, with {money(answer['remaining_usd'])} left under {answer['tightest_limit']}."
+        )
     else:
         click.echo(f"Resumed {answer.get('id', agent)}.")

@@ -9,6 +9,53 @@ ActionName = Literal[
 ]  # fmt: skip
 
 
+# For operators: each action, each finding, and each code that a guard refuses a call with.
+MEANINGS = {
+    "warned": "A cap or the step limit is getting close. Nothing was changed.",
+    "told": "The model was told that a limit is getting close.",
+    "clamped": "The call got a lower output limit, so that it could not pass a cap.",
+    "truncated": "The reply reached that lower limit, and was cut short.",
+    "downgraded": "A cheaper model answered, because money is running low.",
+    "waited": "The call waited for other calls to release money that they held.",
+    "overrun": "The provider billed more than was held for the call.",
+    "cut": "The provider went past the output limit, so the stream was ended.",
+    "retried": "An attempt failed, and the proxy tried again.",
+    "fallback": "The model failed, and one of its fallbacks answered.",
+    "moved": "Another deployment of the same model answered.",
+    "queued": "The call waited for its turn at the upstream.",
+    "adjusted": "The upstream refused a setting, so the call was sent without it or with another.",
+    "nudged": "The model was told that it is repeating itself. A stop follows if it goes on.",
+    "switched": "The call went to loops.model, to break a loop.",
+    "answered": "The caller got a last answer in place of an error.",
+    "reasked": "The reply had a fault, so the model was asked once more.",
+    "result-marked": "The model was told that a tool's result was empty.",
+    "result-cut": "A long tool result was cut to its head and tail.",
+    "observation-cut": "The model wrote a tool's result itself, and that part was removed.",
+    "trimmed": "Older steps were left out of the request, so that it would fit.",
+    "summarised": "A model summarised the steps that were left out.",
+    "notes-kept": "Earlier notes to the model were put back in their places.",
+    "thinking-dropped": "Earlier thinking was left out, as the model would have refused it.",
+    "unmetered": "The route passes through, and its cost is not counted.",
+    "unrecorded": "The ledger was away, so the call passed without a cap.",
+    "stop": "The call was refused.",
+    "empty_result": "A tool returned nothing.",
+    "oversized_result": "A tool's result was very long.",
+    "unknown_tool": "The model called a tool that it was not offered.",
+    "invalid_arguments": "The model's arguments did not fit the tool's schema.",
+    "invented_observation": "The model wrote a tool's result itself.",
+    "early_answer": "The model gave its final answer before tools.min_steps.",
+    "same_opening": "The same task keeps being started from the beginning.",
+    "routed": "A rule under routes chose the model.",
+    "cache_lost": "The thread keeps paying in full for a prompt that should have been cached.",
+    "budget_exceeded": "Refused: a cap had too little left for this call.",
+    "request_too_costly": "Refused: this one call could cost more than a whole cap.",
+    "step_limit": "Refused: the run has made all the steps that it may.",
+    "time_limit": "Refused: the run has used all the time that it may.",
+    "loop_detected": "Refused: the run kept repeating itself without progress.",
+    "stopped_by_operator": "Refused: an operator had stopped the conversation, or paused its agent.",
+}
+
+
 class GuardAction(NamedTuple):
     name: ActionName
     limit: str = ""  # the policy key behind it

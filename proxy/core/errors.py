@@ -8,6 +8,7 @@ class CallError(Exception):
     these, and no amount or id that might. Those go in headers."""
 
     outcome: str  # as in the log and the metrics
+    least_nanousd = 0  # for want of money: what the call's caps must have left
 
     def __init__(
         self, code: str, message: str, *, limit: str = "", status: int = 400, retry_after: float | None = None

@@ -29,7 +29,7 @@ def read_page(number: str) -> str:
 
 
 TOOLS: dict[str, Callable[[str], str]] = {tool.__name__: tool for tool in (population, add, job_status, read_page)}
-PROMPT = f"""Solve the task with these tools: {", ".join(TOOLS)}.
+PROMPT = f"""Solve the task with these tools: {", ".join(TOOLS)}, and delegate(task) for a sub-agent.
 Reply with a Thought line, then either "Action: tool(argument)" or "Final Answer: text"."""
 
 
@@ -55,6 +55,12 @@ async def solve(http: httpx.AsyncClient, base_url: str, model: str, task: str) -
         if not action:
             run.answer = thinking.rpartition("Final Answer:")[2].strip()
             break
-        observation = f"Observation: {TOOLS[action[1]](action[2])}"
+        if action[1] == "delegate":
+            helper = await solve(http, base_url, model, action[2])
+            run.replies += helper.replies
+            result = helper.answer or "The sub-agent failed."
+        else:
+            result = TOOLS[action[1]](action[2])
+        observation = f"Observation: {result}"
         messages += [{"role": "assistant", "content": thinking}, {"role": "user", "content": observation}]
     return run

@@ -7,10 +7,23 @@ import random
 from aiohttp import web
 
 NANOUSD_PER_TOKEN = {"big": (8000, 40_000), "small": (100, 500)}
+_REGIONS = ("northern", "southern", "eastern", "western", "central", "island")
 
 
 def _script(task: str, observations: list[str]) -> str:
     step = len(observations)
+    if "every region" in task:
+        if step == len(_REGIONS):
+            return "Thought: All regions have reported.\nFinal Answer: Every region is in order."
+        work = "Go through four pages of orders from the {} warehouse, and tell me the largest one."
+        return f"Thought: A sub-agent can do this region.\nAction: delegate({work.format(_REGIONS[step])})"
+    if "warehouse" in task:
+        region = next(at for at, name in enumerate(_REGIONS) if name in task)
+        if step < 4:
+            return f"Thought: I need the next page.\nAction: read_page({4 * region + step + 1})"
+        return (
+            f"Thought: That was the last.\nFinal Answer: The largest {_REGIONS[region]} order is {99 - region} units."
+        )
     if "job" in task:
         return "Thought: It may be done by now, so I will check again.\nAction: job_status(42)"
     if "larger" in task:

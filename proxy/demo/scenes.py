@@ -29,16 +29,20 @@ models:
   big: {price: {input: 8, output: 40}, fallbacks: [small]}
   big-only: {price: {input: 8, output: 40}}
   small: {price: {input: 0.1, output: 0.5}}
+tags: [customer]
 budgets:
+  - {name: customers, scope: tag, tag: customer, window: month, max_usd: 5}
   - {name: daily, scope: all, window: day, max_usd: 10}
 conversation: {restart_window: 0s}
 loops: {openings_per_minute: null}
 capture: capture.jsonl
 agents:
-  analyst: {}
-  watcher: {}
-  auditor: {conversation: {max_usd: 0.05, downgrade_at: 50%}}
+  analyst: {tags: {customer: acme}}
+  watcher: {tags: {customer: acme}}
+  auditor: {tags: {customer: bolt}, conversation: {max_usd: 0.05, downgrade_at: 50%}}
+  planner: {tags: {customer: bolt}, conversation: {max_usd: 0.08}}
   crawler:
+    tags: {customer: cove}
     conversation: {max_usd: 0.10}
     budgets: [{name: hourly, scope: agent, window: hour, max_usd: 2}]
 """
@@ -58,6 +62,7 @@ SCENES = (
     Scene("A 429", "analyst", "big", "It is rush hour. How many people live in Lisbon and Porto together?"),
     Scene("A budget running low ($0.05)", "auditor", "big", "Find the largest in twelve pages of orders."),
     Scene("A cap ($0.10)", "crawler", "big-only", "Read all the orders."),
+    Scene("Sub-agents under one cap ($0.08)", "planner", "big-only", "Audit every region."),
 )
 
 

@@ -13,9 +13,9 @@ from proxy.engine.outcome import Attempt, Outcome
 from proxy.guards import cache, follow, limits, loops, restarts, routing, stops, thinking, tools
 from proxy.guards.verdict import Run, Verdict
 from proxy.ledger.contract import Save
-from proxy.runs.conversation import ACTIVE_SECONDS, Mark
+from proxy.runs.conversation import ACTIVE_SECONDS, MAIN, Mark
 from proxy.runs.recognise import digest
-from proxy.runs.state import PromptState, SharedState, is_format_1, pack
+from proxy.runs.state import NextCall, PromptState, SharedState, is_format_1, pack
 from proxy.runs.steps import Action, read_action
 
 
@@ -53,6 +53,7 @@ def call(
         state = replace(state, follow=follow.after_stop(state.follow, now)) if error else state
         if not error and outcome.is_new_stop and stops.ends_conversation(run, stopped):
             shared = stops.after_would_stop(run, shared, stopped)
+    shared = _with_next_call(run, verdict, shared, outcome)
     expects_retry = has_history and (has_left or reply.is_empty if reply else _may_be_lost(run, outcome))
     if expects_retry:
         state = replace(state, follow=follow.before_retry(state.follow))
@@ -73,7 +74,7 @@ def call(
     conversation = replace(
         conversation, status=new_status, last_at=now, state=new_state, as_of=run.now if new_status or new_state else 0,
         burn_nanousd=int(conversation.burn_at(now)) + outcome.nanousd if status == "running" else 0,
-        model=model or verdict.deployments[0].alias,
+        model=model or verdict.deployments[0].alias, would_stop=shared.would_stop is not None,
     )  # fmt: skip
     thread = replace(
         run.thread, status=thread_status, state=pack(state), as_of=max(run.thread.as_of, run.now * is_followed)
@@ -82,6 +83,18 @@ def call(
         conversation.id, conversation, thread, thread.id, new_prompt,
         marks, twins_since, None if error else open_calls_of(run, reply, action, now, returning), _accounts(run),
     )  # fmt: skip
+
+
+def _with_next_call(run: Run, verdict: Verdict, shared: SharedState, outcome: Outcome) -> SharedState:
+    """It leaves out an answered call's input, so that the shared state need not be written at every step."""
+    least = outcome.error.least_nanousd if outcome.error else 0
+    if shared.next_call and not least and (run.thread.id != MAIN or outcome.error):
+        return shared
+    if outcome.served and not least:
+        quote = outcome.served.plan.quote
+        least = quote.least * quote.nanousd_per_token if len(verdict.deployments) == 1 else 0  # else one may be cheaper
+    next_call = NextCall(run.spender.key, run.caller.max_nanousd, least)
+    return shared if next_call == shared.next_call else replace(shared, next_call=next_call)
 
 
 def _statuses(run: Run, verdict: Verdict, outcome: Outcome, action: Action | None) -> tuple[str, str]:

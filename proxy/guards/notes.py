@@ -40,15 +40,20 @@ def attach(run: Run, verdict: Verdict) -> Verdict:
     texts = {}
     for sent in earlier if len(earlier) <= MOST_KEPT else earlier[-MOST_KEPT // 2 :]:
         if sent.items < end:  # else this request is a retry, or starts from further back
-            text = _words(sent.notes, wording, next(steps_backwards(_turns_before(request, sent.items)), None))
+            step = next(steps_backwards(_turns_before(request, sent.items)), None)
+            text = words_of(sent.notes, wording, _quoted(step))
             if _checksum(request, sent.items, text) == sent.checksum:
                 texts[sent] = text
     verdict = verdict.acted("notes-kept") if texts else verdict
     if verdict.notes:
-        text = _words(verdict.notes, wording, verdict.step)
+        text = new_note(run, verdict)
         texts[SentNotes(end, verdict.notes, _checksum(request, end, text))] = text
     noted = _with_texts(verdict.request, {sent.items: text for sent, text in texts.items()})
     return replace(verdict.with_state(notes=tuple(texts)), request=noted)
+
+
+def new_note(run: Run, verdict: Verdict) -> str:
+    return words_of(verdict.notes, run.rules.loops.notes, _quoted(verdict.step))
 
 
 def with_note(request: Request, text: str) -> Request | None:
@@ -56,11 +61,11 @@ def with_note(request: Request, text: str) -> Request | None:
     return _with_texts(request, {len(request.history.items): text}) if has_place(request) else None
 
 
-def _words(notes: Sequence[Note], wording: Notes, step: Step | None) -> str:
+def words_of(notes: Sequence[Note], wording: Notes, action: str) -> str:
     return " ".join(
         _WARNINGS[note.kind].format(note.share)
         if note.kind in _WARNINGS
-        else f"{getattr(wording, note.kind).replace('{action}', _quoted(step))} {wording.advice}".strip()
+        else f"{getattr(wording, note.kind).replace('{action}', action)} {wording.advice}".strip()
         for note in notes
     )
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from proxy.budget.room import Balance, HoldRequest
+from proxy.core.clock import NEVER
 from proxy.core.errors import Refusal
 from proxy.runs.conversation import MAIN, Conversation, Mark, Probe, Thread
 
@@ -129,11 +130,13 @@ class Save(Struct, frozen=True):
 class Query(Struct, frozen=True):
     sort: Literal["recent", "spend", "burn"] = "recent"
     agent: str = ""
-    status: str = ""  # running, finished or stopped
+    status: str = ""  # as stored: running, finished or stopped; or unfinished, resumed or would_stop
     active_since: float = 0
     offset: int = 0
     limit: int = 50
     tag: str = ""  # as `tag_pattern` writes it
+    text: str = ""  # in lower case: the start of its id, or part of the caller's name for it
+    started_before: float = NEVER
 
 
 class Records(Struct, frozen=True):
@@ -201,7 +204,15 @@ class Ledger(Protocol):
     async def threads(self, conversation: str) -> list[Thread]:
         """The first `THREADS_READ`, oldest first and without their state."""
 
-    async def search(self, query: Query) -> list[Conversation]: ...
+    async def matching(self, query: Query) -> list[str]:
+        """The ids, in order."""
+
+    async def search(self, query: Query) -> list[Conversation]:
+        return await self.in_order(await self.matching(query))
+
+    async def in_order(self, ids: Sequence[str]) -> list[Conversation]:
+        found = {conversation.id: conversation for conversation in await self.conversations(ids)}
+        return [found[id] for id in ids if id in found]
 
     async def halt(self, conversation: str) -> bool: ...
 

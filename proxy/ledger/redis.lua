@@ -92,7 +92,8 @@ local function conversation_reply(c) return {c[1], c[4], c[5] or 0, c[6] or 0, c
 local function save_conversation(c, body)
   local key = P .. 'c:' .. c.id
   call('HSET', key, 'body', body, 'expires_at', real(c.expires_at), 'last_at', real(c.last_at), 'agent', c.agent,
-    'tags', c.tags)
+    'tags', c.tags, 'label', string.lower(c.label), 'started_at', real(c.started_at))
+  if c.would_stop then call('HSET', key, 'would_stop', 1) end
   call('HSETNX', key, 'status', 'running')
   expire(key, c.expires_at)
 end
@@ -510,17 +511,25 @@ function operations.conversations()
   return found
 end
 
+-- Formats 1 and 2 have it only in the body, whose binary fields cmsgpack can't read.
+local function label_of_older_format(id)
+  return string.lower(string.match(call('HGET', P .. 'c:' .. id, 'body'), '\165label(.-)\167opening') or '')
+end
+
 -- One stretch of an index, so that no listing keeps the server from calls for long.
 function operations.scan()
   local q, from, found = args[1], args[2], {}
   local ids = call('ZREVRANGE', P .. 'by:' .. q.sort, from, from + args[3] - 1)
   for _, id in ipairs(ids) do
-    local c = call('HMGET', P .. 'c:' .. id, 'expires_at', 'last_at', 'status', 'halted', 'agent', 'tags')
+    local c = call('HMGET', P .. 'c:' .. id, 'expires_at', 'last_at', 'status', 'halted', 'agent', 'tags', 'label',
+      'started_at', 'resumes', 'would_stop')
     if c[1] and tonumber(c[1]) > now then
       if tonumber(c[2]) >= q.active_since then
         local status = (c[4] == '1' or (c[3] ~= 'running' and c[3] ~= 'finished')) and 'stopped' or c[3]
-        if (q.agent == '' or q.agent == c[5]) and (q.status == '' or q.status == status)
-          and string.find(c[6] or '', q.tag, 1, true) then found[#found + 1] = id end
+        local is = {[''] = true, [status] = true, unfinished = c[3] ~= 'finished', resumed = c[3] == 'running' and c[9], would_stop = c[10]}
+        local has_text = string.find(id, q.text, 1, true) == 1 or string.find(c[7] or label_of_older_format(id), q.text, 1, true)
+        if is[q.status] and has_text and (q.agent == '' or q.agent == c[5]) and string.find(c[6] or '', q.tag, 1, true)
+          and tonumber(c[8] or c[2]) < q.started_before then found[#found + 1] = id end
       elseif q.sort == 'recent' then
         return {found, 0}
       end

@@ -183,17 +183,17 @@ class RedisLedger(Ledger):
         stretches = [ids[start : start + _SCAN_STRETCH] for start in range(0, len(ids), _SCAN_STRETCH)]
         return [_conversation(reply) for some in stretches for reply in await self._run("conversations", some)]
 
-    async def search(self, query: Query) -> list[Conversation]:
-        filtered = query.agent or query.status or query.active_since or query.tag
+    async def matching(self, query: Query) -> list[str]:
+        filtered = query != Query(query.sort, offset=query.offset, limit=query.limit)
         start, skip = (0, query.offset) if filtered else (query.offset, 0)
-        stretch = _SCAN_STRETCH if filtered else query.limit
+        stretch = _SCAN_STRETCH if filtered else min(_SCAN_STRETCH, query.limit)
         ids: list[bytes] = []
         more = True
         while more and len(ids) < skip + query.limit:
             found, more = await self._run("scan", (query, start, stretch))
             ids += found
             start += stretch
-        return await self.conversations([id.decode() for id in dict.fromkeys(ids[skip : skip + query.limit])])
+        return [id.decode() for id in dict.fromkeys(ids[skip : skip + query.limit])]
 
     async def halt(self, conversation: str) -> bool:
         return bool(await self._run("halt", conversation))

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from proxy.budget.room import Balance, HoldRequest, grantable
 from proxy.core.clock import NEVER, Clock
@@ -45,6 +45,9 @@ _STATUS = {
     "running": "status = 'running' AND NOT halted",
     "finished": "status = 'finished' AND NOT halted",
     "stopped": "(halted OR status NOT IN ('running', 'finished'))",
+    "unfinished": "status != 'finished'",
+    "resumed": "status = 'running' AND resumes",
+    "would_stop": "would_stop",
 }
 # Expired rows are found by walking each table a stretch at a time, which spares every write an index on expiry.
 _SWEPT = ("accounts", "conversations", "threads", "open_calls", "marks", "tallies", "calls", "totals", "lost")
@@ -258,16 +261,16 @@ class SqliteLedger(Ledger):
         )
         return [Thread(*row) for row in rows]
 
-    async def search(self, query: Query) -> list[Conversation]:
+    async def matching(self, query: Query) -> list[str]:
         join = "LEFT JOIN accounts a USING (key)" if query.sort == "spend" else ""
         rows = await self._database.read(
-            f"SELECT c.key FROM conversations c {join} WHERE c.expires_at > ?1 AND last_at >= ?2 AND ?3 IN ('', agent) "
-            f"AND instr(tags, ?6) AND {_STATUS[query.status]} "
-            f"ORDER BY {_ORDER[query.sort]} DESC, last_at DESC, c.key LIMIT ?4 OFFSET ?5",
-            (self.now(), query.active_since, query.agent, query.limit, query.offset, query.tag),
+            f"SELECT c.key FROM conversations c {join} WHERE c.expires_at > :now AND last_at >= :active_since "
+            "AND started_at < :started_before AND :agent IN ('', agent) AND instr(tags, :tag) "
+            f"AND (instr(c.key, :text) = 1 OR instr(lower(label), :text)) AND {_STATUS[query.status]} "
+            f"ORDER BY {_ORDER[query.sort]} DESC, last_at DESC, c.key LIMIT :limit OFFSET :offset",
+            asdict(query) | {"now": self.now()},
         )
-        found = {conversation.id: conversation for conversation in await self.conversations([row[0] for row in rows])}
-        return [found[key] for (key,) in rows if key in found]
+        return [id for (id,) in rows]
 
     async def _change(self, sql: str, *parameters: Any) -> bool:
         def write() -> bool:

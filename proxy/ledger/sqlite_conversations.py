@@ -14,7 +14,7 @@ from proxy.runs.conversation import MAIN, MARKS_READ, Conversation, Probe, Store
 
 CONVERSATION = (
     "c.key, agent, label, opening, started_at, last_at, c.expires_at, status, model, burn_nanousd, memory, halted, "
-    "granted_nanousd, resumes, as_of, tags"
+    "granted_nanousd, resumes, as_of, tags, would_stop"
 )
 _FIND_MARKS = f"""
     SELECT taken, at, uses, c.key, thread, last_at, status, {CONVERSATION}
@@ -23,9 +23,9 @@ _FIND_MARKS = f"""
     ORDER BY taken, at DESC LIMIT {MARKS_READ}"""
 _SAVE_CONVERSATION = """
     INSERT INTO conversations
-    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, iif(?8 = '', 'running', ?8), ?9, ?10, 0, 0, 0, ?11, ?12, ?14)
+    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, iif(?8 = '', 'running', ?8), ?9, ?10, 0, 0, 0, ?11, ?12, ?14, ?15)
     ON CONFLICT DO UPDATE SET last_at = ?6, expires_at = ?7, model = ?9, burn_nanousd = ?10, as_of = max(as_of, ?11),
-    tags = ?14,
+    tags = ?14, would_stop = max(would_stop, ?15),
     status = iif(?13 AND ?11 >= as_of AND ?8 != '', ?8, status),
     memory = iif(?13 AND ?11 >= as_of AND length(?12), ?12, memory)"""
 _SAVE_THREAD = """
@@ -111,7 +111,7 @@ class SqliteConversations:
         self._sql(
             _SAVE_CONVERSATION,
             (c.id, c.agent, c.label, c.opening, c.started_at, c.last_at, c.expires_at, c.status, c.model,
-             c.burn_nanousd, c.as_of if is_current else 0, c.state, is_current, c.tags),
+             c.burn_nanousd, c.as_of if is_current else 0, c.state, is_current, c.tags, c.would_stop),
         )  # fmt: skip
 
     def save(self, save: Save) -> dict[str, Balance]:

@@ -50,6 +50,7 @@ MIGRATIONS = [
     """,
     """
     ALTER TABLE conversations ADD COLUMN tags TEXT NOT NULL DEFAULT '';
+    ALTER TABLE conversations ADD COLUMN would_stop INT NOT NULL DEFAULT 0;
     ALTER TABLE holds ADD COLUMN tagged TEXT NOT NULL DEFAULT '';
     ALTER TABLE lost ADD COLUMN tagged TEXT NOT NULL DEFAULT '';
     CREATE TABLE overrides (key TEXT PRIMARY KEY, max_nanousd INT) WITHOUT ROWID;

@@ -36,14 +36,14 @@ def line(record: CallRecord, run: Run, reply: Reply | None, secrets: Iterable[st
     return _without(secrets, encode(captured).decode()).encode() + b"\n"
 
 
-def step_texts(request: Request, reply: Reply | None, secrets: Iterable[str]) -> dict[str, str]:
+def step_texts(request: Request, reply: Reply | None, note: str, secrets: Iterable[str]) -> dict[str, str]:
     """For the dashboard: what the model saw last, and what it made of it."""
     turns = request.history.recent(2)
     step = next(steps_backwards(turns), None)
     if step is None and turns:
         step = step_inside(turns[-1].text)
     seen = [*step.results, *filter(None, [step.spoken])] if step else turns[-1:]
-    texts = {"observation" if step and step.results else "prompt": "\n".join(map(result_text, seen))}
+    texts = {"observation" if step and step.results else "prompt": "\n".join(map(result_text, seen)), "note": note}
     if reply:
         action = read_action(reply.text, reply.calls)
         said = "\n".join(map(spelled, action.calls))

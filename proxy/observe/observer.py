@@ -9,6 +9,7 @@ from proxy.apis.api import ConversationApi
 from proxy.core.clock import Clock
 from proxy.core.money import dollars
 from proxy.engine.outcome import Attempt, Outcome
+from proxy.guards.notes import new_note
 from proxy.ledger.contract import Ledger
 from proxy.observe import capture
 from proxy.observe.alerts import Alerts
@@ -46,7 +47,8 @@ class Observer:
         if settings.capture and isinstance(run.request.api, ConversationApi):
             secrets = [*settings.secrets, run.caller.key]
             self.capture.write(settings.capture, capture.line(record, run, outcome.reply, secrets))
-            record = replace(record, texts=capture.step_texts(run.request, outcome.reply, secrets))
+            note = new_note(run, outcome.verdict) if record.notes and outcome.verdict else ""
+            record = replace(record, texts=capture.step_texts(run.request, outcome.reply, note, secrets))
         self.history.add(record, run, outcome)
 
     def settled(self, record: CallRecord, estimated: Attempt, final: Attempt) -> None:

@@ -19,6 +19,7 @@ from proxy.guards.verdict import Run, Verdict
 from proxy.observe.guesses import guesses_in
 from proxy.policy.settings import NO_AGENT
 from proxy.runs.conversation import MAIN
+from proxy.runs.state import Note
 from proxy.runs.steps import read_action
 
 NO_MODEL = "none"
@@ -73,6 +74,7 @@ class CallRecord(Struct, frozen=True, omit_defaults=True):
     request_id: str = ""  # the provider's, for the last attempt
     earlier_request_ids: Sequence[str] = ()
     needs: Needs | None = None
+    notes: Sequence[Note] = ()  # new ones, that the model was sent
 
 
 class Timing(Struct, frozen=True, gc=False):
@@ -120,6 +122,7 @@ def record_of(outcome: Outcome, api: str, status: int, timing: Timing, label: st
         overhead_seconds=round(max(0.0, timing.seconds - timing.waited), 6),
         reasoning_tokens=reasoning_tokens, tags=run.spender.tags if run else {},
         request_id=ids[-1] if ids else "", earlier_request_ids=ids[:-1] or (),
+        notes=verdict.notes if verdict and verdict.notes and (outcome.has("nudged") or outcome.has("told")) else (),
     )  # fmt: skip
 
 

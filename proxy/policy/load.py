@@ -15,7 +15,7 @@ from proxy.policy.schema import Budget, Policy
 Mistake = tuple[KeyPath, str]
 # A report takes tags as parameters, and gives them as fields of its rows, beside these.
 _REPORT_WORDS = re.compile(
-    r"by|from|to|month|days?|format|agent|model|upstream|(refused_)?calls|(would_)?stops|would_refuse_calls"
+    r"by|from|to|month|days?|format|limit|agent|model|upstream|(refused_)?calls|(would_)?stops|would_refuse_calls"
     r"|success_rate|estimated_share|.*_(tokens|usd|seconds)"
 )
 _HERE = Path(__file__).parent

@@ -32,6 +32,7 @@ class Conversation(Struct, frozen=True, gc=False):
     resumes: int = 0
     as_of: float = 0  # when the call that last changed its status or state arrived
     tags: str = ""  # as `tags_text` writes them; its threads inherit these
+    would_stop: bool = False  # in shadow mode; its state says where
 
     def burn_at(self, now: float) -> float:
         """Its burn rate, which fades to nothing over an idle minute."""

@@ -168,6 +168,14 @@ class WouldStop(Stored, frozen=True):
     starts: int  # as `SharedLimits.starts`
 
 
+class NextCall(Stored, frozen=True):
+    """What an operator's view must assume of a conversation's next call, to say which caps it will meet."""
+
+    key: str  # as `Spender.key`
+    callers_cap: int | None
+    least_nanousd: int  # that its caps must have left
+
+
 class SharedState(Stored, frozen=True):
     """A conversation's. It is written only when it changes, so threads can run side by side."""
 
@@ -177,6 +185,7 @@ class SharedState(Stored, frozen=True):
     user: str = ""  # a fingerprint of the first end user that it named; owned by engine/remember.py
     would_stop: WouldStop | None = None  # owned by guards/stops.py
     deployment: str = ""  # the main thread's, where new threads start; owned by guards/routing.py
+    next_call: NextCall | None = None  # owned by engine/remember.py
 
 
 class Counted(Stored, frozen=True):

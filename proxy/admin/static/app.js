@@ -1,149 +1,85 @@
-import { drawConversation } from "./conversation.js";
-import { $ } from "./dom.js";
-import { drawConversations, drawOverview } from "./overview.js";
+// Signing in, choosing a view, and keeping it fresh.
 
-const PAGE = 25;
+import { address } from "./address.js";
+import { ask, insist, token, unsent } from "./admin.js";
+import { showBudgets } from "./budgets.js";
+import { showConversation } from "./conversation.js";
+import { showCosts } from "./costs.js";
+import { $, say } from "./dom.js";
+import { showListing } from "./listing.js";
+import { showOverview } from "./overview.js";
+
 const REFRESH_MS = 2000;
-const state = { offset: 0, conversation: null, step: null, capture: false, refreshes: 0, troubleUntil: 0 };
-const openId = () => (/^#[0-9a-f]+$/.test(location.hash) ? location.hash.slice(1) : null);
+const WRONG_TOKEN = "That is not this proxy's admin token.";
+const VIEWS = { "": [showOverview, showListing, showConversation], costs: [showCosts], budgets: [showBudgets] };
+const main = document.querySelector("main");
+let refreshes = 0;
+let freshAt = null;
 
-async function admin(path, body) {
-  const response = await fetch(`admin/${path}`, {
-    method: body ? "POST" : "GET",
-    body: body && JSON.stringify(body),
-    headers: { Authorization: `Bearer ${sessionStorage.getItem("token")}` },
-    signal: AbortSignal.timeout(10000),
-  });
-  const answer = await response.json();
-  if (!response.ok) throw Object.assign(new Error(answer.error.message), { status: response.status });
-  return answer;
-}
-
-function say(trouble, forMs = 0) {
-  if (!trouble && Date.now() < state.troubleUntil) return;
-  state.troubleUntil = Date.now() + forMs;
-  $("trouble").textContent = trouble;
-  $("trouble").hidden = !trouble;
-}
-
-function showTrouble(error, forMs) {
-  if (error.status === 401) sessionStorage.removeItem("token");
-  if (error.status === 401) say("That is not this proxy's admin token.", 6000);
-  else say(error.status ? error.message : "Can't reach the proxy, so these figures may be old. Trying again.", forMs);
-}
-
-async function refresh() {
-  const signedIn = Boolean(sessionStorage.getItem("token"));
-  $("sign-in").hidden = signedIn;
-  document.querySelector("main").hidden ||= !signedIn;
-  if (!signedIn) return;
-  const [id, mine] = [openId(), ++state.refreshes];
+// Each view is given the overview, whether the user has just moved, and a test of whether it may still draw.
+async function refresh(hasMoved = false) {
+  const mine = ++refreshes;
+  const isLatest = () => mine === refreshes;
+  const view = Object.hasOwn(VIEWS, address().view ?? "") ? address().view ?? "" : "";
+  $("sign-in").hidden = Boolean(token.get());
+  if (!token.get()) return showSignedIn(false);
   try {
-    const [overview, listing, conversation] = await Promise.all([
-      admin("overview"),
-      admin(`conversations?${$("filter").value}&limit=${PAGE}&offset=${state.offset}`),
-      id && admin(`conversations/${id}`).catch((error) => (error.status === 404 ? null : Promise.reject(error))),
-    ]);
-    if (mine !== state.refreshes) return;
-    say(id && !conversation ? "There is no such conversation. It may have expired." : "");
-    document.querySelector("main").hidden = false;
-    const isNewlyOpen = conversation && conversation.id !== state.conversation?.id;
-    Object.assign(state, { conversation, capture: overview.capture, step: isNewlyOpen ? null : state.step });
-    drawOverview(overview);
-    drawConversations(listing.conversations, id);
-    $("newer").hidden = state.offset === 0;
-    $("older").hidden = listing.next_offset === null;
-    drawDetail();
-    if (isNewlyOpen) $("detail").focus();
+    for (const [path, words] of unsent) await insist(path, words);
+    const overview = await ask("overview");
+    if (!isLatest()) return;
+    showSignedIn(true);
+    for (const each of main.querySelectorAll("[data-view]")) each.hidden = each.dataset.view !== view;
+    for (const each of document.querySelectorAll("nav a")) each.ariaCurrent = each.dataset.view === view ? "page" : null;
+    $("mode").hidden = overview.mode !== "shadow";
+    $("read-only").hidden = overview.may_change;
+    main.classList.toggle("read-only", !overview.may_change);
+    await Promise.all(VIEWS[view].map((show) => show(overview, hasMoved, isLatest)));
+    freshAt = new Date();
+    showTrouble(null);
   } catch (error) {
-    showTrouble(error);
-    if (error.status === 401) refresh();
+    if (error.status !== 401) return isLatest() && showTrouble(error);
+    token.forget();
+    say("token-trouble", WRONG_TOKEN);
+    refresh();
   }
 }
 
-// Until a step is chosen, the timeline follows the latest.
-const chosenStep = () => state.step ?? state.conversation.calls.length - 1;
-
-function drawDetail() {
-  $("detail").hidden = !state.conversation;
-  if (!state.conversation) return;
-  drawConversation(state.conversation, chosenStep(), state.capture);
-  if (state.step === null) $("timeline").scrollTop = $("timeline").scrollHeight;
+function showSignedIn(isSignedIn) {
+  main.hidden = document.querySelector("nav").hidden = !isSignedIn;
 }
 
-function chooseStep(index) {
-  state.step = Math.max(0, Math.min(index, state.conversation.calls.length - 1));
-  drawDetail();
-  $("timeline").querySelector(".chosen button")?.focus();
+function showTrouble(error) {
+  const old = error && `${error.message} ${freshAt ? `These figures are from ${freshAt.toLocaleTimeString()}. ` : ""}Trying again.`;
+  const waiting = unsent.size && `Not yet done: ${[...unsent.values()].join(", ")}. Keep this page open, and it will be sent again.`;
+  $("trouble").textContent = [old, waiting].filter(Boolean).join(" ");
+  $("trouble").hidden = !$("trouble").textContent;
+  main.classList.toggle("stale", Boolean(error));
 }
 
-async function change(path, body, thenFocus) {
-  await admin(path, body).catch((error) => showTrouble(error, 6000));
-  await refresh();
-  thenFocus?.focus();
-}
-
-function turnPage(offset) {
-  state.offset = offset;
-  refresh();
-}
-
-function closeDetail() {
-  $("conversations").querySelector(".chosen a")?.focus();
-  location.hash = "";
+function signIn(pasted) {
+  say("token-trouble", token.set(pasted) ? "" : `${WRONG_TOKEN} A token has only plain letters, digits and signs.`);
 }
 
 function arrive() {
   // The token travels in the fragment, which no server or log sees, and is taken out of the address at once.
-  if (location.hash.startsWith("#token=")) {
-    sessionStorage.setItem("token", decodeURIComponent(location.hash.slice(7)));
-    history.replaceState(null, "", location.pathname);
+  const [, given, rest] = location.hash.match(/^#token=([^&]*)&?(.*)/) ?? [];
+  if (given !== undefined) {
+    history.replaceState(null, "", rest ? `#${rest}` : location.pathname);
+    signIn(new URLSearchParams(`token=${given.replaceAll("+", "%2B")}`).get("token"));
   }
-  refresh();
+  refresh(true);
 }
 
 $("sign-in").onsubmit = (event) => {
   event.preventDefault();
-  sessionStorage.setItem("token", $("token").value.trim());
-  state.troubleUntil = 0;
-  refresh();
-};
-$("controls").onsubmit = (event) => {
-  event.preventDefault();
-  change(`conversations/${state.conversation.id}/resume`, { add_usd: $("add-usd").value.trim() || null }, $("stop"));
-  $("add-usd").value = "";
-};
-$("stop").onclick = () => change(`conversations/${state.conversation.id}/stop`, {}, $("resume"));
-$("close").onclick = closeDetail;
-$("filter").onchange = () => turnPage(0);
-$("older").onclick = () => turnPage(state.offset + PAGE);
-$("newer").onclick = () => turnPage(state.offset - PAGE);
-$("agents").onclick = ({ target: { dataset } }) => {
-  if (dataset.change === "resume" || (dataset.change && confirm(`Pause ${dataset.key}? Its calls in flight end, and new ones are refused.`))) {
-    change(`agents/${encodeURIComponent(dataset.key)}/${dataset.change}`, {});
-  }
-};
-$("conversations").onclick = ({ target }) => {
-  const id = target.closest("tr")?.dataset.id;
-  if (id) location.hash = id;
-};
-$("timeline").onclick = ({ target }) => {
-  const index = target.closest("tr")?.dataset.index;
-  if (index) chooseStep(Number(index));
-};
-$("detail").onkeydown = (event) => {
-  const move = { ArrowUp: -1, ArrowDown: 1, Home: -Infinity, End: Infinity }[event.key];
-  if (event.key === "Escape") closeDetail();
-  if (move && event.target.tagName !== "INPUT") {
-    event.preventDefault();
-    chooseStep(chosenStep() + move);
-  }
+  signIn($("token").value);
+  refresh(true);
 };
 addEventListener("hashchange", arrive);
+addEventListener("refresh", () => refresh(true));
+addEventListener("beforeunload", (event) => unsent.size && event.preventDefault());
 arrive();
-(async () => {
-  for (;;) {
-    await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
-    if (!document.hidden) await refresh();
-  }
-})();
+for (;;) {
+  await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+  if (!document.hidden || unsent.size) await refresh();
+}

@@ -6,7 +6,7 @@ export function el(spec, ...children) {
   const [tag, ...classes] = spec.split(".");
   const node = document.createElement(tag || "div");
   node.classList.add(...classes.filter(Boolean));
-  for (const child of children.flat()) {
+  for (const child of children.flat(Infinity)) {
     if (child === null || child === undefined || child === false || child === "") continue;
     if (typeof child === "object" && !(child instanceof Node)) {
       for (const [name, value] of Object.entries(child)) node.setAttribute(name, value);
@@ -28,20 +28,36 @@ export function fill(id, ...children) {
   if (focused) target.querySelector(`[data-key="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
 }
 
+// A message beside the control that it is about.
+export function say(id, text, tone = "bad") {
+  Object.assign($(id), { textContent: text, hidden: !text, className: `why ${tone}` });
+}
+
 export function sized(node, property, share) {
   node.style[property] = `${(100 * Math.min(1, share)).toFixed(1)}%`;
   return node;
 }
 
 export const count = (number) => number.toLocaleString("en-US");
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
 export const seconds = (time) => (time < 1 ? `${Math.round(time * 1000)} ms` : `${time.toFixed(1)} s`);
 export const clock = (at) => new Date(at * 1000).toLocaleTimeString([], { hour: "2-digit", minute: "2-digit" });
-export const badge = (tone, text) => el(`span.badge.${tone}`, text);
+export const moment = (at) => `${new Date(at * 1000).toISOString().slice(0, 16).replace("T", " ")} UTC`;
+export const badge = (tone, text, title) => el(`span.badge.${tone}`, title && { title }, text);
 export const empty = (text) => el("p.empty", text);
 
 export function usd(amount) {
-  const digits = amount === 0 || amount >= 0.1 ? 2 : amount >= 0.0001 ? 4 : 6;
+  const digits = amount === 0 || amount >= 0.1 || Number(amount.toFixed(2)) === amount ? 2 : amount >= 0.0001 ? 4 : 6;
   return `$${amount.toLocaleString("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
+}
+
+// A typed amount as the API takes it. It throws words for the person who typed it.
+export function amountIn(input) {
+  const text = input.value.trim().replace(/^\$\s*/, "");
+  if (/^(\d+\.?\d*|\.\d+)?$/.test(text)) return text;
+  input.focus();
+  throw new Error(`Write the amount in dollars, like 1.50${text.includes(",") ? ": with a point, and no comma" : ""}.`);
 }
 
 export function table(columns, rows) {

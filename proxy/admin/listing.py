@@ -1,0 +1,102 @@
+"""Finding conversations: a page of them, and how many there are."""
+
+import calendar
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from proxy.admin import parameters as read
+from proxy.admin.standing import standings
+from proxy.admin.views import conversation_row
+from proxy.core.clock import NEVER
+from proxy.core.errors import bad_request
+from proxy.core.json import Json
+from proxy.core.tags import tag_pattern
+from proxy.ledger.contract import Ledger, Query
+from proxy.policy.settings import Settings
+from proxy.runs.conversation import ACTIVE_SECONDS, BURN_SECONDS
+
+MOST_COUNTED = 1000
+_MOST_BURNING = 5000
+_JUDGED_AT_A_TIME = 100
+_STATUSES = ("", "running", "finished", "stopped", "paused", "would_stop")
+
+
+def read_query(given: read.Parameters, now: float) -> Query:
+    within, first, last = (
+        read.number(given, "active_within", 0, 0, 10**9),
+        read.day(given, "from"),
+        read.day(given, "to"),
+    )
+    name, equals, value = given.get("tag", "").partition("=")
+    if "tag" in given and not (name.strip() and equals):
+        raise bad_request("Write a tag as its name and value, such as customer=acme.")
+    return Query(
+        read.choice(given, "sort", ("recent", "spend", "burn")), given.get("agent", ""),
+        read.choice(given, "status", _STATUSES),
+        max(now - within if within else 0, calendar.timegm(first.timetuple()) if first else 0),
+        read.number(given, "offset", 0, 0, 10**9), read.number(given, "limit", 50, 1, 500),
+        tag_pattern(name.strip(), value.strip()) if name else "", given.get("q", "").strip().removeprefix("#").lower(),
+        calendar.timegm(last.timetuple()) + 86400 if last else NEVER,
+    )  # fmt: skip
+
+
+async def listing(ledger: Ledger, settings: Settings, query: Query) -> Json:
+    end = query.offset + query.limit
+    wanted = replace(query, offset=0, limit=max(end, MOST_COUNTED) + 1)
+    if query.status in ("", "would_stop"):
+        ids = await _in_order(ledger, wanted)
+    else:
+        ids = await _with_status(ledger, settings, wanted)
+    page = await standings(ledger, settings, await ledger.in_order(ids[query.offset : end]))
+    return {
+        "conversations": [conversation_row(each, ledger.now()) for each in page],
+        "next_offset": end if len(ids) > end else None,
+        "count": min(len(ids), wanted.limit - 1),
+        "has_more_than_count": len(ids) >= wanted.limit,
+    }
+
+
+async def _in_order(ledger: Ledger, query: Query) -> list[str]:
+    """A stored burn rate fades to nothing over a minute. Those without one follow, the latest first."""
+    if query.sort != "burn":
+        return await ledger.matching(query)
+    now, latest = ledger.now(), replace(query, sort="recent")
+    since = max(query.active_since, now - BURN_SECONDS)
+    burning = await ledger.search(replace(latest, active_since=since, limit=_MOST_BURNING))
+    burning.sort(key=lambda each: -each.burn_at(now))
+    return list(dict.fromkeys([each.id for each in burning] + await ledger.matching(latest)))[: query.limit]
+
+
+async def _with_status(ledger: Ledger, settings: Settings, query: Query) -> list[str]:
+    """The ledger finds those that may have it, by what it has stored."""
+    if query.status == "paused":
+        agents = [agent for agent in sorted(await ledger.paused_agents()) if query.agent in ("", agent)]
+        queries = [replace(query, status="", agent=agent) for agent in agents]
+    elif query.status == "stopped":
+        active = replace(query, status="running", active_since=max(query.active_since, ledger.now() - ACTIVE_SECONDS))
+        queries = [query, replace(query, status="resumed"), active]
+    else:
+        queries = [replace(query, status="unfinished" if query.status == "running" else "finished")]
+    found: dict[str, tuple[float, float]] = {}
+    for each in queries:
+        found |= await _judged(ledger, settings, query, await _in_order(ledger, replace(each, limit=2 * each.limit)))
+    return sorted(found, key=found.__getitem__, reverse=True)[: query.limit]
+
+
+async def _judged(
+    ledger: Ledger, settings: Settings, query: Query, ids: Sequence[str]
+) -> dict[str, tuple[float, float]]:
+    """Those that have the status, with what they are sorted by."""
+    found, now = {}, ledger.now()
+    for start in range(0, len(ids), _JUDGED_AT_A_TIME):
+        for each in await standings(ledger, settings, await ledger.in_order(ids[start : start + _JUDGED_AT_A_TIME])):
+            if each.status == query.status:
+                c = each.conversation
+                found[c.id] = (
+                    {"recent": 0, "spend": each.balances[c.id].nanousd, "burn": c.burn_at(now)}[query.sort],
+                    c.last_at,
+                )
+        if len(found) >= query.limit:
+            break
+    return found

@@ -1,0 +1,97 @@
+"""What a conversation's next call will meet. Its stored status only says what its last call met."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec import Struct
+
+from proxy.budget.accounts import SUB_AGENTS, Cap, Spender, budget_caps, conversation_caps, with_overrides
+from proxy.budget.room import Balance
+from proxy.core.errors import TOO_COSTLY, Stop
+from proxy.core.tags import tags_from
+from proxy.guards.limits import STEP_LIMIT, TIME_LIMIT
+from proxy.guards.stops import operator_stop
+from proxy.ledger.contract import Ledger
+from proxy.policy.schema import Rules
+from proxy.policy.settings import Settings
+from proxy.runs.conversation import Conversation
+from proxy.runs.state import NextCall, SharedState, unpack_shared
+
+
+class Standing(Struct, frozen=True):
+    conversation: Conversation
+    state: SharedState
+    status: str  # running, finished, stopped or paused
+    stop: Stop | None
+    is_enforced: bool
+    caps: Sequence[Cap]
+    balances: Mapping[str, Balance]
+
+    @property
+    def own_cap(self) -> Cap:
+        return [cap for cap in self.caps if not cap.budget][-1]
+
+
+async def standings(ledger: Ledger, settings: Settings, conversations: Sequence[Conversation]) -> list[Standing]:
+    now, known = ledger.now(), []
+    for each in conversations:
+        state, profile = unpack_shared(each.state), settings.agents.get(each.agent, settings.default)
+        call = state.next_call or NextCall("", None, 0)
+        caps = conversation_caps(each, profile.rules.conversation, call.callers_cap, now)
+        caps += budget_caps(profile.budgets, Spender(call.key, each.agent, tags_from(each.tags)), now)
+        known.append((each, state, profile.rules, caps))
+    every_cap = [cap for *_, caps in known for cap in caps]
+    overrides = await ledger.overrides(list({cap.override for cap in every_cap if cap.override}))
+    accounts = {cap.limit.account for cap in every_cap} | {each.id + SUB_AGENTS for each in conversations}
+    balances, paused = await ledger.balances(list(accounts)), await ledger.paused_agents()
+    return [
+        _standing(each, state, rules, with_overrides(caps, overrides), balances, paused, now)
+        for each, state, rules, caps in known
+    ]
+
+
+def _standing(
+    c: Conversation, state: SharedState, rules: Rules, caps: Sequence[Cap], balances: Mapping[str, Balance],
+    paused: Collection[str], now: float,
+) -> Standing:  # fmt: skip
+    status, stop = "finished" if c.status == "finished" else "running", None
+    if rules.mode == "shadow":
+        return Standing(c, state, status, None, False, caps, balances)
+    if c.halted or c.agent in paused:
+        status, stop = "stopped" if c.halted else "paused", operator_stop(paused=not c.halted).stop
+    elif status == "running":
+        stop = _want_of_money(c, state, caps, balances) or _other_stop(c, state, rules, balances[c.id].steps, now)
+        status = "stopped" if stop else status
+    return Standing(c, state, status, stop, True, caps, balances)
+
+
+def _want_of_money(
+    c: Conversation, state: SharedState, caps: Sequence[Cap], balances: Mapping[str, Balance]
+) -> Stop | None:
+    stored = state.stop if state.stop and state.stop.cap else None
+    if state.next_call is None:  # formats 1 and 2 kept too little to tell
+        return stored if c.status == "budget_exceeded" else None
+    if stored and any(cap.identity == stored.cap for cap in caps):
+        return stored
+    least = state.next_call.least_nanousd
+    for cap in caps:
+        if (most := cap.limit.max_nanousd) is not None and least and most - balances[cap.limit.account].nanousd < least:
+            what = f"The budget {cap.budget.name}" if cap.budget else "Its own cap"
+            if most < least:
+                return Stop(TOO_COSTLY, f"{what} is too small for even one of its calls.", cap.key)
+            return Stop("budget_exceeded", f"{what} has too little left for another call.", cap.key)
+    return None
+
+
+def _other_stop(c: Conversation, state: SharedState, rules: Rules, steps: int, now: float) -> Stop | None:
+    limits, counted = rules.conversation, state.limits
+    if counted.resumes != c.resumes and c.status == "running":  # an operator has resumed it, so its counts start again
+        return None
+    if c.status == "loop_detected" and rules.loops.enabled:
+        return state.stop or Stop(c.status, "It was stopped for a loop.", "loops")
+    if limits.max_steps is not None and steps - counted.steps_before >= limits.max_steps:
+        return STEP_LIMIT
+    if limits.max_duration is not None and counted.started_at and now - counted.started_at > limits.max_duration:
+        return TIME_LIMIT
+    if c.status == TOO_COSTLY and (limits.max_total_tokens or not (state.next_call and state.next_call.least_nanousd)):
+        return Stop(TOO_COSTLY, "Its last call was too large for a whole cap.", "")
+    return None

@@ -1,0 +1,105 @@
+"""A conversation's status and cap are what its next call meets."""
+
+import pytest
+
+from tests.support.customers import POLICY, as_customer
+from tests.support.fleet import STUCK, Fleet, word
+from tests.support.provider import Say, call
+from tests.support.proxies import TOKEN, loopfuse
+
+pytestmark = pytest.mark.parametrize("store", ["sqlite", "redis"])
+COSTLY = Say("", call("look").calls, tokens=700)
+
+
+async def agree(proxy, agent, status):
+    """The list, its filter and the next call all say the same."""
+    (row,) = (await proxy.admin("conversations?q=one"))["conversations"]
+    for other in ("running", "stopped", "paused"):
+        assert (await proxy.admin(f"conversations?q=one&status={other}"))["count"] == (other == status)
+    assert (row["status"], row["code"]) == (status, (await agent.step()).code)
+    return row
+
+
+async def test_a_cap_of_its_own_or_the_callers(start, provider):
+    proxy = await start("loops: {enabled: false}")
+    agent = Fleet([proxy], provider).agent("Read.", id="one", headers={"x-loopfuse-max-usd": "0.03"})
+    id = (await agent.run(COSTLY))[0].conversation
+    assert (await agree(proxy, agent, "stopped"))["max_usd"] == 0.03
+    for body, status in (({}, "stopped"), ({"add_usd": 0.001}, "stopped"), ({"add_usd": 1}, "running")):
+        await proxy.admin(f"conversations/{id}/resume", body)
+        row = await agree(proxy, agent, status)
+    assert row["max_usd"] == 1.031
+
+
+async def test_a_shared_budget_that_others_spend_an_operator_raises_or_a_month_renews(start, provider, clock, tmp_path):
+    proxy = await start(POLICY | {"conversation": {"idle_expiry": "60d"}})
+    agent = Fleet([proxy], provider).agent("Read.", id="one", **as_customer("acme"))
+    id = (await agent.step()).conversation
+    provider.brain = Say(tokens=10**6)
+    while (await proxy.chat(word(), **as_customer("acme"))).status == 200:
+        pass
+    assert (await agree(proxy, agent, "stopped"))["limit"] == "budgets.free-plan.max_usd"
+    said = (
+        await loopfuse(tmp_path, "resume", "one", "--add-usd", "9", "--url", proxy.url, LOOPFUSE_ADMIN_TOKEN=TOKEN)
+    )[1]
+    assert f"{id} is still stopped by budgets.free-plan" in said
+    await agree(proxy, agent, "stopped")
+    for most, status in ((5, "running"), (0.2, "stopped")):
+        await proxy.send("PUT", "/admin/budgets/free-plan/acme", TOKEN, json={"max_usd": most})
+        await agree(proxy, agent, status)
+    clock.time = 7 * 86400
+    await agree(proxy, agent, "running")
+
+
+async def test_a_paused_agent(start, provider, tmp_path):
+    proxy = await start()
+    agent = Fleet([proxy], provider).agent("Read.", id="one")
+    id = (await agent.step()).conversation
+    await proxy.admin("agents/default/pause", {})
+    await agree(proxy, agent, "paused")
+    await proxy.admin(f"conversations/{id}/resume", {})
+    assert " paused " in (await loopfuse(tmp_path, "ps", "--url", proxy.url, LOOPFUSE_ADMIN_TOKEN=TOKEN))[1]
+    await agree(proxy, agent, "paused")
+    await proxy.admin("agents/default/resume", {})
+    await agree(proxy, agent, "running")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "say"),
+    [("conversation: {max_steps: 3}", "", None), ("", "loops: {enabled: false}", STUCK), ("", "mode: shadow", STUCK),
+     ("conversation: {max_usd: 0.001}", "", None)],
+)  # fmt: skip
+async def test_a_limit_that_the_policy_no_longer_has(start, provider, before, after, say):
+    proxy = await start(before)
+    agent = Fleet([proxy], provider).agent("Read.", id="one")
+    await agent.run(say)
+    await agree(proxy, agent, "stopped")
+    agent.fleet = Fleet([proxy := await start(after)], provider)
+    await agree(proxy, agent, "running")
+
+
+async def test_finding_one_among_many_and_the_fastest_spender_first(start, provider, clock):
+    proxy, provider.brain = await start(POLICY), Say(tokens=5000)
+    provider.brain = Say("", call("look").calls, tokens=5000)
+    ids = [
+        (await proxy.chat(id=f"Job-{number}", **as_customer(f"c{number % 3}", "pro"))).conversation
+        for number in range(30)
+    ]
+    clock.time, provider.brain = 86400, call("look")
+    spending = (await proxy.chat(id="small")).conversation
+
+    async def found(query):
+        answer = await proxy.admin(f"conversations?{query}")
+        return answer["count"], [row["id"] for row in answer["conversations"]]
+
+    assert await found("sort=burn&limit=1") == (31, [spending])
+    assert await found(f"q=%23{ids[7][:8].upper()}") == await found("q=job-7") == (1, [ids[7]])
+    counts = {
+        "q=job-2": 11,
+        "q=%25": 0,
+        "tag=customer=c1": 10,
+        "to=2026-12-25": 30,
+        "from=2026-12-26": 1,
+        "status=would_stop": 0,
+    }
+    assert {query: (await found(query))[0] for query in counts} == counts
