@@ -13,7 +13,7 @@ from contextlib import suppress
 import aiohttp
 
 from bench.contenders import TOKEN, Arena, Contender, arena
-from bench.traffic import SMALL, Connection, Conversation, nonce, stream_body
+from bench.traffic import HUGE, SMALL, Connection, Conversation, nonce, stream_body
 
 POLICY = """
 models: {unsure: {price: {input: 8, output: 40}}}
@@ -35,7 +35,8 @@ class Soak:
         while self.left > 0:
             self.left -= 1
             key, fault = random.choice(KEYS), random.choices(["", "fail", "limit"], [94, 4, 2])[0]
-            conversation = Conversation(SMALL, f"model-{nonce()}", fault=fault)
+            size, step = (HUGE, HUGE.steps // 2) if random.random() < 0.02 else (SMALL, 0)
+            conversation = Conversation(size, f"model-{nonce()}", step, fault)
             for _ in range(STEPS):
                 connection.send(conversation.body(), key)
                 status, reply = await connection.receive()

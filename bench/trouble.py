@@ -62,6 +62,28 @@ async def storm(kind: str, guarded: bool) -> None:
     print(f"| {kind} | {'loopfuse' if guarded else 'no proxy'} | {finished} of {AGENTS} | {each:.2f} | {took} |")
 
 
+async def two_deployments(is_configured: bool, workers: int, kills_one: bool = False) -> None:
+    """Each admits 20 requests a second. The policy may say so, or leave the proxy to learn it from 429s."""
+    providers = [await Provider(Limiter("token bucket")).start() for _ in range(2)]
+    rate = f", rate: {{requests_per_minute: {RATE * 60}}}" * is_configured
+    policy = POLICY.replace("1m}}", "1m, deployments: [{upstream: east}, {upstream: west}]}}") + "upstreams:\n"
+    for name, provider in zip(("east", "west"), providers, strict=True):
+        policy += f"  {name}: {{base_url: '{provider.url}'{rate}}}\n"
+    with arena() as ground:
+        port = ground.loopfuse(providers[0].runner.addresses[0][1], policy, workers=workers).port
+        async with openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="k", max_retries=0) as client:
+            began = time.monotonic()
+            agents = asyncio.gather(*(agent(client, number) for number in range(2 * AGENTS)))
+            if kills_one:
+                await asyncio.sleep(15)
+                await providers[1].stop()
+            finished, seconds = sum(await agents), time.monotonic() - began
+    await asyncio.gather(*(provider.stop() for provider in providers[: 2 - kills_one]))
+    refused = sum(not seen.cost for provider in providers for seen in provider.seen)
+    how = ("configured" if is_configured else "learned") + ", one killed after 15 s" * kills_one
+    print(f"| {how} | {workers} | {finished} of {2 * AGENTS} | {2 * AGENTS * STEPS / seconds:.1f} | {refused} |")
+
+
 async def outage(calls: int = 10_000, seconds: int = 125) -> None:
     """The primary fails 30% of calls, is down from second 30 to 90, then is well."""
     chance, statuses, primary = random.Random(1), Counter(), Counter()
@@ -104,6 +126,13 @@ async def main() -> None:
         await storm(kind, guarded=True)
         await storm(kind, guarded=False)
     await outage()
+    await deployments()
+
+
+async def deployments() -> None:
+    print("\n| Rates | Workers | Agents finished | Calls a second | 429s |\n|---|---:|---:|---:|---:|")
+    for settings in ((True, 1), (True, 2), (False, 1), (True, 1, True)):
+        await two_deployments(*settings)
 
 
 if __name__ == "__main__":

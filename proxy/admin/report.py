@@ -2,16 +2,15 @@
 
 import asyncio
 import calendar
-import heapq
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from datetime import date
-from itertools import groupby, islice
+from itertools import groupby, islice, starmap
 from operator import add, itemgetter
 from urllib.parse import unquote
 
-from msgspec import Raw
+from msgspec import Raw, defstruct
 
 from proxy.admin.report_query import ReportQuery, month_end
 from proxy.budget.accounts import day_name, window_of
@@ -22,7 +21,12 @@ from proxy.ledger.contract import Ledger
 from proxy.ledger.totals import FIGURES, TAG_MONTHS, month_of, oldest_month, read_total
 from proxy.observe.history import bucket_seconds
 
-OUTCOMES = ("ok", "stopped", "refused", "failed", "abandoned")
+# A row's fields after those that it is by. They are also a CSV's columns, so a release may only add to their end.
+COLUMNS = (
+    "calls", "success_rate", "input_tokens", "output_tokens", "cost_usd", "mean_seconds", "p95_seconds", "stops",
+    "refused_calls", "cached_tokens", "cache_write_tokens", "reasoning_tokens", "estimated_usd", "estimated_share",
+    "would_stops", "would_refuse_calls", "would_save_usd",
+)  # fmt: skip
 _NOTHING = (0,) * len(FIGURES)
 _ROWS_AT_A_TIME = 250  # between two turns of the event loop
 
@@ -110,25 +114,27 @@ class Report:
 
     @property
     def total(self) -> Json:
-        return _figures(self._total, self._took.get(None))
+        return dict(zip(COLUMNS, _figures(self._total, self._took.get(None)), strict=True))
 
-    async def rows(self) -> AsyncIterator[list[Json]]:
+    async def rows(self) -> AsyncIterator[list[tuple[str | float | None, ...]]]:
         """By day if that is a field, and the dearest first. A few at a time, so that calls go on meanwhile."""
-        by, sums = self.query.by, self._sums
-        day, unsorted, stretches = by.index("day") if "day" in by else None, iter(sums.items()), []
-        while stretch := list(islice(unsorted, 10 * _ROWS_AT_A_TIME)):
-            await asyncio.sleep(0)
-            stretches.append(sorted([("" if day is None else key[day], -each[0], key) for key, each in stretch]))
-        rest = map(itemgetter(2), islice(heapq.merge(*stretches), self.query.limit))
+        by, sums, took = self.query.by, self._sums, self._took
+        keys, costs = list(sums), [figures[0] for figures in sums.values()]
+        await asyncio.sleep(0)
+        order = sorted(range(len(keys)), key=costs.__getitem__, reverse=True)
+        if "day" in by:
+            order.sort(key=list(map(itemgetter(by.index("day")), keys)).__getitem__)
+        rest = map(keys.__getitem__, islice(order, self.query.limit))
         while some := list(islice(rest, _ROWS_AT_A_TIME)):
             await asyncio.sleep(0)
-            yield [dict(zip(by, key, strict=True), **_figures(sums[key], self._took.get(key))) for key in some]
+            yield [key + _figures(sums[key], took.get(key) if took else None) for key in some]
 
     async def as_json(self) -> Json:
         query, spent = self.query, self._spent_by_day_back
-        rows = bytearray(b"[")
+        names = {f"field{at}": name for at, name in enumerate((*query.by, *COLUMNS))}  # a tag's need be no identifier
+        row, rows = defstruct("Row", list(names), rename=names, gc=False), bytearray(b"[")
         async for some in self.rows():
-            rows += b"," * (len(rows) > 1) + encode(some)[1:-1]
+            rows += b"," * (len(rows) > 1) + encode(list(starmap(row, some)))[1:-1]
         rows += b"]"
         return {
             "by": ",".join(query.by), "days": len(query.days), "from": query.first, "to": query.last,
@@ -146,21 +152,23 @@ def _projection(spent_by_day_back: list[int], now: float) -> float:
     return spent + spent / max(86400, now - since) * (window_of("month", now)[1] - now)
 
 
-def _figures(sums: Sequence[int], took: Counter[int] | None) -> Json:
-    """In the order of a CSV's columns, to which a release may only add."""
-    nanousd, estimated, ok, stopped, refused, failed, abandoned, tokens_in, cached, cache_write, *rest = sums
-    tokens_out, reasoning, microseconds, stops, would_stops, would_refuse, would_save = rest
+def _figures(sums: Sequence[int], took: Counter[int] | None) -> tuple[float | None, ...]:
+    """As in `COLUMNS`."""
+    (
+        nanousd, estimated, ok, stopped, refused, failed, abandoned, tokens_in, cached, cache_write, tokens_out,
+        reasoning, microseconds, stops, would_stops, would_refuse, would_save,
+    ) = sums  # fmt: skip
     calls = ok + stopped + refused + failed + abandoned
-    return {
-        "calls": calls, "success_rate": round(ok / calls, 4) if calls else None,
-        "input_tokens": tokens_in, "output_tokens": tokens_out, "cost_usd": nanousd / NANO,
-        "mean_seconds": microseconds // ok / 1e6 if ok else None, "p95_seconds": _p95(took) if took else None,
-        "stops": stops, "refused_calls": stopped + refused,
-        "cached_tokens": cached, "cache_write_tokens": cache_write, "reasoning_tokens": reasoning,
-        "estimated_usd": estimated / NANO,
-        "estimated_share": round(estimated / nanousd, 4) if estimated and nanousd else 0,
-        "would_stops": would_stops, "would_refuse_calls": would_refuse, "would_save_usd": would_save / NANO,
-    }  # fmt: skip
+    return (
+        calls, _share(ok, calls) if calls else None, tokens_in, tokens_out, nanousd / NANO,
+        microseconds // ok / 1e6 if ok else None, _p95(took) if took else None, stops, stopped + refused, cached,
+        cache_write, reasoning, estimated / NANO, _share(estimated, nanousd) if estimated and nanousd else 0,
+        would_stops, would_refuse, would_save / NANO,
+    )  # fmt: skip
+
+
+def _share(part: int, whole: int) -> float:
+    return (20_000 * part + whole) // (2 * whole) / 10_000  # to four decimals, and faster than `round`
 
 
 def _p95(took: Counter[int]) -> float | None:

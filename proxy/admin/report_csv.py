@@ -4,7 +4,7 @@ import csv
 import io
 import re
 
-from proxy.admin.report import Report
+from proxy.admin.report import COLUMNS, Report
 
 # A spreadsheet may also start a cell after a semicolon, a tab or a line break.
 _FORMULA_START = re.compile(r"""(^|[;\t\r\n])(?=\s*[-=+@＝＋－＠"])""")
@@ -13,9 +13,9 @@ _FORMULA_START = re.compile(r"""(^|[;\t\r\n])(?=\s*[-=+@＝＋－＠"])""")
 async def as_csv(report: Report) -> bytes:
     by, text = report.query.by, io.StringIO()
     writer = csv.writer(text)
-    writer.writerow((*by, *report.total))
+    writer.writerow((*by, *COLUMNS))
     async for rows in report.rows():
-        writer.writerows([list(map(_cell, row.values())) for row in rows])
+        writer.writerows([list(map(_cell, row)) for row in rows])
     return text.getvalue().encode()
 
 

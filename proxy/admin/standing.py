@@ -76,7 +76,7 @@ def _want_of_money(
     for cap in caps:
         if (most := cap.limit.max_nanousd) is not None and least and most - balances[cap.limit.account].nanousd < least:
             what = f"The budget {cap.budget.name}" if cap.budget else "Its own cap"
-            if most < least:
+            if most < least and not cap.is_shut:
                 return Stop(TOO_COSTLY, f"{what} is too small for even one of its calls.", cap.key)
             return Stop("budget_exceeded", f"{what} has too little left for another call.", cap.key)
     return None

@@ -33,6 +33,11 @@ class Cap(Struct, frozen=True, gc=False):
         """Changes when the cap is changed or its window ends."""
         return f"{self.limit.account} {self.limit.max_nanousd} {self.limit.max_tokens}"
 
+    @property
+    def is_shut(self) -> bool:
+        """A customer with a cap of nothing is out of money, whatever the size of the call."""
+        return self.limit.max_nanousd == 0 and bool(self.budget and self.budget.tag)
+
     def dollar_share(self, balance: Balance) -> float:
         cap = self.limit.max_nanousd
         return balance.nanousd / cap if cap else 0

@@ -13,7 +13,6 @@ from proxy.policy.models import Deployment
 from proxy.policy.schema import ConversationLimits
 
 LEAST_USEFUL_TOKENS = 256
-_TAG_ADVICE = "To allow more, raise this one account with `loopfuse budget`, or"
 _TYPICAL_OUTPUT = 1000  # for telling which of two models is cheaper
 
 
@@ -123,8 +122,8 @@ def plan_call(
         return _plan(first, tokens, key)
     untouched = [(other, *_affordable(other, caps, {})) for other in (first, *cheaper)]
     error: CallError
-    if all(allowed < other.least for other, allowed, _, _ in untouched):
-        error = _too_costly(first.deployment, untouched[0][3])
+    if all(allowed < other.least for other, allowed, _, _ in untouched) and not (cap and cap.is_shut):
+        error = _too_costly(first.deployment, untouched[0][2], untouched[0][3])
     else:
         assert cap
         error = Stopped(Stop("budget_exceeded", _spent_message(first.deployment, cap, key), key, cap.identity))
@@ -132,8 +131,10 @@ def plan_call(
     raise error
 
 
-def _advice(deployment: Deployment, key: str) -> str:
+def _advice(deployment: Deployment, cap: Cap | None, key: str) -> str:
     advice = f"raise {key}" + {"x-": " or leave that header out.", "--": "."}.get(key[:2], " in the policy.")
+    if cap and cap.budget and cap.budget.tag:  # an operator may have given this account a cap of its own
+        advice = f"raise this one account with `loopfuse budget`, or {advice}"
     if deployment.is_guess and not key.endswith("tokens"):
         advice += " This model has no known price, so "
         advice += f"that of {deployment.priced_like}" if deployment.priced_like else "unknown_models.price"
@@ -144,13 +145,12 @@ def _advice(deployment: Deployment, key: str) -> str:
 
 def _spent_message(deployment: Deployment, cap: Cap, key: str) -> str:
     whose = "a budget that it shares" if cap.budget else "its budget"
-    if cap.budget and cap.budget.tag:  # an operator may have given this account a cap that the policy doesn't show
-        return f"loopfuse stopped this run: {whose} can't cover another call. {_TAG_ADVICE} {_advice(deployment, key)}"
-    return f"loopfuse stopped this run: {whose} can't cover another call. To allow more, {_advice(deployment, key)}"
-
-
-def _too_costly(deployment: Deployment, key: str) -> Refusal:
-    message = (
-        f"loopfuse refused this call: it could cost more than a whole budget. Send less, or {_advice(deployment, key)}"
+    return (
+        f"loopfuse stopped this run: {whose} can't cover another call. To allow more, {_advice(deployment, cap, key)}"
     )
+
+
+def _too_costly(deployment: Deployment, cap: Cap | None, key: str) -> Refusal:
+    advice = _advice(deployment, cap, key)
+    message = f"loopfuse refused this call: it could cost more than a whole budget. Send less, or {advice}"
     return Refusal(TOO_COSTLY, message, limit=key)

@@ -13,7 +13,7 @@ from proxy.core.json import encode
 from proxy.ledger.contract import Ledger
 from proxy.policy.load import parse_policy, read_policy_file
 from proxy.policy.rewrite import Limits, with_limits
-from proxy.policy.schema import ConversationLimits, Policy
+from proxy.policy.schema import ConversationLimits, Policy, overridden
 from proxy.policy.settings import NO_AGENT
 from proxy.policy.values import duration_text
 
@@ -96,10 +96,17 @@ def _written(key: str, value: Any) -> str:
     return "null" if value is None else duration_text(value) if key == "max_duration" else str(value)
 
 
+def _comment(policy: Policy, finding: Any, key: str) -> str:
+    agent, proposal = policy.agents.get(finding["agent"]), finding["proposals"][key]
+    before = getattr(overridden(policy.conversation, agent.conversation) if agent else policy.conversation, key)
+    is_looser = before is not None and proposal["value"] > before
+    return f"up from {_written(key, before)}; " * is_looser + _effect(proposal, finding)
+
+
 def _policy_text(answer: Any, base: bytes, policy: Policy) -> str | None:
     limits: dict[str, Limits] = {
         "" if finding["agent"] == NO_AGENT and NO_AGENT not in policy.agents else finding["agent"]: {
-            key: (_written(key, proposal["value"]), _effect(proposal, finding))
+            key: (_written(key, proposal["value"]), _comment(policy, finding, key))
             for key, proposal in finding["proposals"].items()
         }
         for finding in answer["agents"]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from urllib.parse import quote, unquote
 
 Tags = Mapping[str, str]
+CUSTOMER = "customer"  # the one tag with a meaning: its values never share a conversation, or see each other's spend
 MOST_TAGS = 16
 LONGEST_VALUE = 256  # characters
 

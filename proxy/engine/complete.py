@@ -97,7 +97,6 @@ class Completion:
             if not await self._queues.may_send(hold):
                 return None
             self._client.watch.check()
-            has_fallback |= deployment.is_one_of_several and bool(self._tries.others(deployment, 0))
             order = self.order(plan.quote, hold.output_tokens, has_fallback)
             error = await self._attempt(order, plan, hold, place, is_fallback, open_attempt)
         self._tries.release()

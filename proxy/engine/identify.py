@@ -14,7 +14,7 @@ from proxy.budget.accounts import SUB_AGENTS, Spender, budget_caps, conversation
 from proxy.core.clock import NEVER
 from proxy.core.errors import Refusal
 from proxy.core.offload import work_on
-from proxy.core.tags import tags_from, tags_text
+from proxy.core.tags import Tags, tags_from, tags_text
 from proxy.engine.other_threads import with_other_threads
 from proxy.engine.services import Services
 from proxy.engine.threads import ThreadFinder, main_thread_claim
@@ -22,34 +22,61 @@ from proxy.guards.verdict import Run
 from proxy.ledger.contract import Counter, Ledger, LedgerUnavailable, Lookup
 from proxy.policy.caller import Caller
 from proxy.runs.conversation import MAIN, Conversation
-from proxy.runs.names import read_names
+from proxy.runs.names import Names, read_names
 from proxy.runs.recognise import Recogniser, conversation_id, id_mark
 from proxy.runs.state import unpack_shared
-from proxy.runs.tags import claimed_tags, kept_tags
+from proxy.runs.tags import claimed_tags, customers_own, is_another_customers, kept_tags
 
 SINGLE_CALL_SECONDS = 3600  # for embeddings and the like, which no later call continues
 _PLAIN_ID = re.compile(r"[\w.:@/-]{1,128}", re.ASCII)
 
 
 async def identify(services: Services, caller: Caller, request: Request, *, fails_open: bool) -> Run:
-    limits, loops, profile = caller.rules.conversation, caller.rules.loops, caller.profile
     for model in (request.model, *request.other_models):
         caller.check_model(model)
+    claimed, tags, bad_tags = _tags(caller, request)
+    names = read_names(caller.headers, request, caller.key, claimed)
+    label = names.session if _PLAIN_ID.fullmatch(names.session) and names.session != caller.key else ""
+    run = await _find(services, caller, request, names, label, tags, fails_open=fails_open, counts_call=True)
+    if names.session and is_another_customers(run.conversation.tags, tags):
+        names = replace(names, session=customers_own(names.session, tags))
+        own = await _find(services, caller, request, names, label, tags, fails_open=fails_open, counts_call=False)
+        run = replace(own, agent_calls=run.agent_calls)
+    if run.conversation.tags != tags_text(tags):
+        run = await _with_inherited_tags(services.holds.ledger, run)
+    run = replace(run, bad_tags=bad_tags) if bad_tags else run
+    return run if run.is_unrecorded else await with_other_threads(services.holds.ledger, run)
+
+
+def _tags(caller: Caller, request: Request) -> tuple[Tags, Tags, Refusal | None]:
+    """(those claimed, those kept, and in shadow mode what enforcing would have refused them with)"""
+    try:
+        claimed = claimed_tags(caller, request.body.fields)
+        return claimed, kept_tags(caller, claimed, request.body.fields), None
+    except Refusal as refusal:
+        if caller.rules.mode != "shadow":
+            raise
+        return {}, caller.fixed_tags, refusal
+
+
+async def _find(
+    services: Services, caller: Caller, request: Request, names: Names, label: str, tags: Tags,
+    *, fails_open: bool, counts_call: bool,
+) -> Run:  # fmt: skip
+    limits, loops, profile = caller.rules.conversation, caller.rules.loops, caller.profile
     callers_cap = caller.max_nanousd
     now, ours = services.holds.ledger.now(), _spends_our_key(caller, request)
-    scope, claimed = caller.scope(caller.settings.holds_every_key), claimed_tags(caller, request.body.fields)
-    spender = Spender(caller.identity(ours), profile.name, kept_tags(caller, claimed, request.body.fields))
-    names = read_names(caller.headers, request, caller.key, claimed)
+    scope, spender = caller.scope(caller.settings.holds_every_key), Spender(caller.identity(ours), profile.name, tags)
     name, recogniser = names.session, await work_on(request.body.raw, Recogniser, request, scope, names)
     has_history = isinstance(request.api, ConversationApi)
     lifetime = limits.idle_expiry if has_history or name else SINGLE_CALL_SECONDS
     new = Conversation(
         conversation_id(scope, name) if name else secrets.token_hex(8), profile.name,
-        name if name and _PLAIN_ID.fullmatch(name) and name != caller.key else "", recogniser.opening, now, now,
+        label, recogniser.opening, now, now,
         NEVER if lifetime is None else now + lifetime, tags=tags_text(spender.tags),
     )  # fmt: skip
     counters = {}
-    if profile.agent and profile.agent.requests_per_minute:
+    if counts_call and profile.agent and profile.agent.requests_per_minute:
         counters["agent"] = Counter(f"requests/{profile.name}", 60)
     if has_history and recogniser.is_opening and loops.enabled and loops.openings_per_minute:
         counters["opening"] = Counter(f"opening/{recogniser.opening}", 60, only_if_new=True)
@@ -69,7 +96,7 @@ async def identify(services: Services, caller: Caller, request: Request, *, fail
         replace(found.conversation, expires_at=new.expires_at),
         dict(zip(counters, found.counts, strict=False)),
     )
-    run = Run(
+    return Run(
         caller, request, recogniser, spender, now, services.clock.monotonic(), conversation,
         unpack_shared(conversation.state), place.thread, place.state, place.prompt,
         conversation_caps(conversation, limits, callers_cap, now) + with_overrides(shared, found.overrides),
@@ -80,9 +107,6 @@ async def identify(services: Services, caller: Caller, request: Request, *, fail
         agent_calls=counts.get("agent", (0, 0)),
         overrides=found.overrides,
     )  # fmt: skip
-    if conversation.tags != new.tags:
-        run = await _with_inherited_tags(services.holds.ledger, run)
-    return run if run.is_unrecorded else await with_other_threads(services.holds.ledger, run)
 
 
 async def _with_inherited_tags(ledger: Ledger, run: Run) -> Run:

@@ -79,6 +79,6 @@ def open_calls_of(
     user = digest(names.user) if names.user else run.shared.user
     calls = OpenCalls(
         run.conversation.id, run.thread.id, run.steps, user, now, recogniser.task, recogniser.instructions, tools,
-        arguments, None if reply.calls else code_block(reply.text),
+        arguments, None if reply.calls else code_block(reply.text), names.traits,
     )  # fmt: skip
     return recogniser.scope, pack(calls), now + (ACTIVE_SECONDS if arguments else HANDOFF_SECONDS)

@@ -1,6 +1,6 @@
 """Which of a model's deployments a call goes to, by the room that each has now."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from proxy.engine.services import Services
 from proxy.guards.cache import is_cached_at
 from proxy.guards.verdict import Run, Verdict
 from proxy.policy.models import Deployment
+from proxy.upstream.failures import Failure
 from proxy.upstream.health import UpstreamHealth
 from proxy.upstream.pacing import BackoffGate
 
@@ -33,20 +34,31 @@ class Placement:
 
     def gate(self, deployment: Deployment) -> BackoffGate:
         """Shared by the calls that use the same provider key."""
-        caller, upstream = self._run.caller, deployment.upstream
-        passes_key = upstream.key is None and not caller.is_verified and upstream in self._homes
-        return self._health.backoff_gate(deployment, caller.identity(False) if passes_key else "")
+        key = self._run.caller.identity(False) if self._gets_callers_key(deployment) else ""
+        return self._health.backoff_gate(deployment, key)
 
     def is_move(self, deployment: Deployment) -> bool:
         run = self._run
         was = run.state.routing.deployment if run.state.routing.model == deployment.alias else ""
         return was not in ("", deployment.key)
 
-    def choose(self, deployments: Sequence[Deployment]) -> Deployment:
-        """They come in order of preference."""
-        if self._is_worth_waiting_for(deployments[0]):
-            return deployments[0]
-        return min(deployments, key=lambda each: self._wait_at(each).total)
+    def choose(self, failures: Mapping[Deployment, int]) -> Deployment:
+        """They come in order of preference. Each of this call's failures there counts as a brief wait."""
+        first = next(iter(failures))
+        if failures[first] == min(failures.values()) and self._is_worth_waiting_for(first):
+            return first
+        return min(failures, key=lambda each: self._wait_at(each).total + failures[each] * BRIEF_SECONDS)
+
+    def is_soon_free(self, deployment: Deployment) -> bool:
+        return self._wait_at(deployment).total < BRIEF_SECONDS
+
+    def refuses_callers_key(self, deployment: Deployment, failure: Failure) -> bool:
+        """Then the caller is at fault, and must not be served on another deployment's key."""
+        return failure.status in (401, 403) and self._gets_callers_key(deployment)
+
+    def _gets_callers_key(self, deployment: Deployment) -> bool:
+        upstream = deployment.upstream
+        return upstream.key is None and not self._run.caller.is_verified and upstream in self._homes
 
     def head_for(self, deployment: Deployment) -> None:
         """Until `arrived`, other calls count this one as queueing there."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 from proxy.budget.plan import Plan
 from proxy.core.actions import Actions
@@ -91,11 +92,9 @@ class Queues:
             await self._wait(rate, hold, tokens, time_left - (clock.monotonic() - start), _rate_key(upstream))
         place = Place(rate, tokens)
         if hold.has_peers:
-            if rate.askers.locked():  # so the wait may be long
-                await self._mark_unsent(hold)
             await self._join_peers(
                 place,
-                SharedPlace(self._services, upstream, rate, self._watch),
+                SharedPlace(self._services, upstream, rate, self._watch, partial(self._before_waiting, hold)),
                 time_left - (clock.monotonic() - start),
                 was_queued,
             )
@@ -111,23 +110,21 @@ class Queues:
                 raise Congested(busy(_TOO_LONG, _rate_key(shared.upstream))) from None
             unless_admitted.pop_all()
         place.shared = shared
-        if shared.has_waited:
-            self._actions.add("queued")
 
     async def may_send(self, hold: Hold) -> bool:
         """False if the hold was lost while it waited."""
         return hold is not self._unsent or await self._services.holds.amend(hold, is_sent=True)
 
-    async def _mark_unsent(self, hold: Hold) -> None:
+    async def _before_waiting(self, hold: Hold) -> None:
+        if self._may_move and self._may_move():
+            raise RoomElsewhere
+        self._actions.add("queued")
         if hold is not self._unsent:
             self._unsent = hold
             await self._services.holds.amend(hold, is_sent=False)
 
     async def _wait(self, gate: Gate, hold: Hold, tokens: int, seconds: float, key: str) -> None:
-        if self._may_move and self._may_move():
-            raise RoomElsewhere
-        self._actions.add("queued")
-        await self._mark_unsent(hold)
+        await self._before_waiting(hold)
         try:
             with self._watch.during(seconds):
                 await gate.enter(self._run.conversation.id, tokens, self._look_round if self._may_move else None)

@@ -5,6 +5,7 @@ Each proxy's own gate decides the order of its calls. A call that has passed it 
 
 import asyncio
 import random
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from math import inf
 
@@ -17,18 +18,29 @@ from proxy.upstream.pacing import RateGate
 
 HORIZON_SECONDS = 1  # a turn is booked no further ahead, so that a call that leaves wastes little
 _POLL_SECONDS = 0.05
+_FULL_SECONDS = 0.2  # for which other calls take it that no place is free
 
 
 class SharedPlace:
-    def __init__(self, services: Services, upstream: Upstream, gate: RateGate, watch: Watch) -> None:
+    def __init__(
+        self,
+        services: Services,
+        upstream: Upstream,
+        gate: RateGate,
+        watch: Watch,
+        before_waiting: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`before_waiting` may give the place up by raising."""
         self._holds, self._clock, self._gate, self._watch = services.holds, services.clock, gate, watch
         self._rate, self._name, self._held = upstream.rate, f"upstream/{upstream.name}", ExitStack()
-        self.upstream, self.has_waited = upstream, False
+        self.upstream, self._before_waiting = upstream, before_waiting
 
     async def enter(self, tokens: int, seconds: float, *, was_queued: bool) -> None:
         """Raises `Overdue` after `seconds`. While the ledger is away, each proxy keeps to the rate by itself."""
         self._deadline = self._clock.monotonic() + seconds
         with ExitStack() as stack, suppress(LedgerUnavailable):
+            if self._gate.askers.locked():
+                await self._before_waiting()
             with self._watch.during(seconds):
                 await self._gate.askers.acquire()
                 stack.callback(self._gate.askers.release)
@@ -44,14 +56,12 @@ class SharedPlace:
         # A call that was queued here must not take each freed place before another proxy's can see it.
         hold = None if was_queued else (await self._holds.take(request))[0]
         while not hold:
-            self.has_waited = True
-            self._gate.waiting_on_others += 1
-            try:
-                with self._watch.during(self._deadline - self._clock.monotonic()):
-                    await asyncio.sleep(_POLL_SECONDS * random.random())
-                hold = (await self._holds.take(request))[0]
-            finally:
-                self._gate.waiting_on_others -= 1
+            if not was_queued:
+                self._gate.full_until = self._clock.monotonic() + _FULL_SECONDS
+                await self._before_waiting()
+            with self._watch.during(self._deadline - self._clock.monotonic()):
+                await asyncio.sleep(_POLL_SECONDS * random.random())
+            hold, was_queued = (await self._holds.take(request))[0], False
         self._held.enter_context(hold)
 
     async def _take_turn(self, tokens: int) -> None:
@@ -61,9 +71,10 @@ class SharedPlace:
             wait = await self._holds.ledger.pace(pace)
             self._gate.shared_until = self._clock.monotonic() + wait
             if wait:
-                self.has_waited = True
+                until = self._clock.monotonic() + min(wait, HORIZON_SECONDS)
+                await self._before_waiting()
                 with self._watch.during(self._deadline - self._clock.monotonic()):
-                    await self._clock.sleep(min(wait, HORIZON_SECONDS))
+                    await self._clock.sleep(max(0, until - self._clock.monotonic()))
 
     def _token_seconds(self, tokens: int) -> float:
         return 60 * tokens / self._rate.tokens_per_minute if self._rate.tokens_per_minute else 0

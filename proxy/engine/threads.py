@@ -12,7 +12,7 @@ from proxy.ledger.contract import Counter, Found, LedgerUnavailable, Lookup, Mis
 from proxy.ledger.holds import Holds
 from proxy.runs.conversation import ACTIVE_SECONDS, MAIN, Probe, Thread, ThreadKind
 from proxy.runs.open_calls import HANDOFF_SECONDS, OpenCalls, find_handoff, find_parent, read_open_calls
-from proxy.runs.recognise import BY_ID, BY_INSTRUCTIONS, Recogniser, digest
+from proxy.runs.recognise import BY_ID, BY_INSTRUCTIONS, Recogniser
 from proxy.runs.speakers import is_markup
 from proxy.runs.state import (
     FollowState,
@@ -84,11 +84,10 @@ class ThreadFinder:
 
     async def _joined(self, missed: Missed, own_id: str) -> tuple[ThreadKind, OpenCalls] | None:
         names, recogniser, ledger = self._names, self._recogniser, self._holds.ledger
-        user = digest(names.user) if names.user else ""
         candidates = [
             calls
             for calls in map(read_open_calls, missed.open_calls)
-            if (calls.conversation == own_id if names.session else not user or calls.user in ("", user))
+            if (calls.conversation == own_id if names.session else calls.may_be_of(names))
         ]
         turns = recogniser.opening_turns if recogniser.is_opening else self._request.history.recent(0)[-1:]
         task = [turn for turn in turns if turn.role == "user"]

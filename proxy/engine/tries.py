@@ -49,9 +49,7 @@ class Tries:
             return
         usable, models = self._open(), [each.alias for each in self.left]
         for model in dict.fromkeys(each.alias for each in usable):
-            own = [each for each in usable if each.alias == model]
-            fewest = min(map(self._failures, own))
-            chosen = self._placement.choose([each for each in own if self._failures(each) == fewest])
+            chosen = self._placement.choose({each: self._failures(each) for each in usable if each.alias == model})
             self.left.remove(chosen)
             self.left.insert(models.index(model), chosen)
         self._placement.head_for(self.candidates()[0])
@@ -80,10 +78,13 @@ class Tries:
                 self._health.model(deployment).breaker.release(self.trial)
 
     def unaffordable(self, candidates: Sequence[Deployment], error: CallError) -> None:
-        if len(candidates) == len(one_for_each_model(self._all)) or error.code not in ("budget_exceeded", TOO_COSTLY):
+        first = candidates[0]
+        is_only_way = not first.is_one_of_several or (self._is_last(first) and self._failure is None)
+        is_final = is_only_way and len(candidates) == len(one_for_each_model(self._all))
+        if is_final or error.code not in ("budget_exceeded", TOO_COSTLY):
             raise error
-        # A model that the budget covers is only out for now, which is no reason to stop the run.
-        self.left = [each for each in self.left if each.alias != candidates[0].alias]
+        # A model or deployment that the budget covers may be left, or only out for now. That is no reason to stop.
+        self.left.remove(first)
         self._unaffordable = error
 
     def congested(self, deployment: Deployment, refusal: Refusal) -> None:
@@ -93,8 +94,12 @@ class Tries:
     def failed(self, deployment: Deployment, failure: Failure, time_left: float, has_fallback: bool) -> float | None:
         """How long to wait before trying it again. None: move on."""
         is_refusal = failure.kind in (Kind.REFUSED, Kind.OVERFLOW)
-        is_last = not any(each.alias == deployment.alias and each is not deployment for each in self.left)
-        is_local = deployment.is_one_of_several and failure.may_be_local and not (is_last and self._is_refused())
+        is_local = (
+            deployment.is_one_of_several
+            and failure.may_be_local
+            and not self._placement.refuses_callers_key(deployment, failure)
+            and not (self._is_last(deployment) and self._is_refused())
+        )
         if is_refusal and not is_local and (deployment.alias == self._all[0].alias or failure.billing != "nothing"):
             raise failure
         if not (is_refusal and self._failure):  # the first model's trouble says more than a stand-in's refusal
@@ -108,7 +113,7 @@ class Tries:
             if wait <= self._longest_pause:
                 self._placement.gate(deployment).rate_limited(wait)  # for all who share this model and key
                 return 0
-        elif failure.may_clear and count < retries.attempts and time_left > 0 and self.others(deployment, count - 1):
+        elif failure.may_clear and count < retries.attempts and time_left > 0 and self._may_move(deployment):
             return None  # it stays, in case those fail too
         elif failure.may_clear and count < retries.attempts and wait < time_left:
             patience = retries.fallback_after if has_fallback else retries.max_wait
@@ -122,6 +127,12 @@ class Tries:
             each for each in self.left if each is not deployment and each.upstream is not out_of_quota and time_left > 0
         ]
         return None
+
+    def _may_move(self, deployment: Deployment) -> bool:
+        return any(map(self._placement.is_soon_free, self.others(deployment, self._failures(deployment) - 1)))
+
+    def _is_last(self, deployment: Deployment) -> bool:
+        return not any(each.alias == deployment.alias and each is not deployment for each in self.left)
 
     def _is_refused(self) -> bool:
         """By every deployment so far, so that no outage gives a reason to try a fallback."""

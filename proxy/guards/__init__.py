@@ -16,7 +16,7 @@ EDITS: tuple[Guard, ...] = (tools.mend_results, loops.nudge, limits.warn, notes.
 
 
 def judge(run: Run) -> Verdict:
-    verdict = Verdict(run.request, run.shared, run.state, run.rules.timeouts)
+    verdict = Verdict(run.request, run.shared, run.state, run.rules.timeouts, refusal=run.bad_tags)
     for guard in CHECKS:
         verdict = guard(run, verdict)
     for guard in () if verdict.refusal else EDITS:

@@ -49,6 +49,7 @@ class Run(Struct, frozen=True):
     has_old_task: bool = False  # this new sub-agent was given an earlier one's task
     child_with_old_task: str = ""  # the last such sub-agent of this thread
     overrides: Mapping[str, int] = {}  # of its budgets' caps
+    bad_tags: CallError | None = None  # in shadow mode, where the call goes on without them
 
     @property
     def rules(self) -> Rules:

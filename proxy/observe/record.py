@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from proxy.apis.api import ConversationApi
-from proxy.budget.room import UNSPENT
+from proxy.budget.room import LARGEST_FORECAST, UNSPENT
 from proxy.core.chat import Reply
 from proxy.core.errors import Stopped
 from proxy.core.tags import Tags
@@ -133,6 +133,8 @@ def needs_of(run: Run, verdict: Verdict, outcome: Outcome) -> Needs:
     if served := outcome.served:
         quote = served.plan.quote
         output = max(quote.least, served.charge.usage.output // quote.choices)
+        if verdict.deployments[-1].alias != verdict.deployments[0].alias and (quote.wanted or 0) <= LARGEST_FORECAST:
+            output = max(output, quote.wanted or 0)  # or a cheaper fallback would answer
         nanousd += max(0, quote.input_nanousd + output * quote.nanousd_per_token - served.charge.nanousd)
     return Needs(nanousd, steps_used(run, verdict) + 1, round(run.now - verdict.shared.limits.started_at, 1))
 

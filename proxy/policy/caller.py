@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from proxy.core.errors import Refusal, bad_request
 from proxy.core.money import nanousd
-from proxy.core.tags import Tags, tags_text
+from proxy.core.tags import CUSTOMER, Tags, tags_text
 from proxy.policy.schema import Rules
 from proxy.policy.settings import SHORTEST_SECRET, Profile, Settings, key_digest
 from proxy.policy.values import parse_usd
@@ -49,8 +49,9 @@ class Caller(Struct, frozen=True, dict=True):
 
     def identity(self, spends_our_key: bool) -> str:
         """Nobody has checked an unverified key that goes nowhere, so changing it must not give a new budget."""
-        if self.is_verified:  # an agent's keys are one caller, unless they fix different tags
-            own = f"-{key_digest(tags_text(self.key_tags))[:16]}" if self.key_tags else ""
+        if self.is_verified:  # an agent's keys are one caller, unless they are different customers'
+            whose = {CUSTOMER: self.key_tags[CUSTOMER]} if CUSTOMER in self.key_tags else self.key_tags
+            own = f"-{key_digest(tags_text(whose))[:16]}" if whose else ""
             return f"agent-{self.profile.name}{own}"
         return "shared" if spends_our_key else self._key_print
 

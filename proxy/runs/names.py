@@ -33,6 +33,13 @@ class Names(Struct, frozen=True, gc=False):
     own_session: str = ""  # of a sub-agent whose children will name it, and not the conversation, as their session
     user: str = ""  # all that tells one end user from another
 
+    @property
+    def traits(self) -> dict[str, str]:
+        """A hash of each tag, and one of the body's ids of its user."""
+        tags, _, ids = self.user.partition("\0")
+        pairs = [*(pair.partition("=")[::2] for pair in tags.split(",")), ("", ids)]
+        return {name: sha256(value.encode(errors="replace")).hexdigest()[:12] for name, value in pairs if value}
+
 
 def read_names(headers: Mapping[str, str], request: Request, key: str, tags: Tags) -> Names:
     fields = request.body.fields

@@ -14,6 +14,8 @@ from proxy.apis.request import Request
 from proxy.core.chat import ToolCall, Turn
 from proxy.core.json import parse_inner
 from proxy.runs.fingerprints import HANDOFF_NAME, words
+from proxy.runs.names import Names
+from proxy.runs.recognise import digest
 
 HANDOFF_SECONDS = 30
 # The least that an argument must have to identify anything, in bytes of its words...
@@ -26,6 +28,7 @@ _READ_CHARS = 50_000
 _QUOTED = re.compile(
     r"""\"{3}(.{15,20000}?)\"{3}|"([^"]{15,20000})"|'([^'\n]{15,20000})'|Action Input:(.{15,20000})""", re.DOTALL
 )
+_BARE_CALL = re.compile(r"\w{1,64}[(\[](.{15,20000})[)\]]", re.DOTALL)  # as in ReAct's `Search[…]`
 
 
 class Argument(Struct, frozen=True, array_like=True, gc=False):
@@ -48,6 +51,13 @@ class OpenCalls(Struct, frozen=True, array_like=True, gc=False):
     tools: list[str]  # those that may hand off
     arguments: list[Argument]
     quote: Argument | None = None  # a task that holds the reply's whole code block is only quoting it
+    traits: dict[str, str] = {}  # as `Names.traits`
+
+    def may_be_of(self, names: Names) -> bool:
+        """A sub-agent may repeat only some of its parent's tags, or add its own, but never contradict them."""
+        if not (names.user and self.user) or self.user == digest(names.user):
+            return True
+        return bool(self.traits) and all(self.traits.get(name, own) == own for name, own in names.traits.items())
 
 
 read_open_calls = msgspec.msgpack.Decoder(OpenCalls).decode
@@ -65,7 +75,8 @@ def _unescaped(text: str) -> str:
 def _strings(call: ToolCall) -> list[str]:
     if (value := parse_inner(call.arguments)) is None:  # code or text, as in a text agent's action
         quoted = (match[match.lastindex or 0] for match in islice(_QUOTED.finditer(call.arguments[:_READ_CHARS]), 8))
-        return [call.arguments, *(text for text in quoted)]
+        bare = _BARE_CALL.fullmatch(call.arguments)
+        return [call.arguments, *quoted, *(bare.groups() if bare else ())]
     found, waiting = list[str](), [value]
     while waiting and len(found) + len(waiting) < 10_000:
         if type(value := waiting.pop()) is str:

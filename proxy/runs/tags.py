@@ -5,7 +5,7 @@ from urllib.parse import unquote_to_bytes
 
 from proxy.core.errors import Refusal, bad_request
 from proxy.core.json import Json, as_dict, as_text, encode, parse_inner
-from proxy.core.tags import LONGEST_VALUE, MOST_TAGS, Tags
+from proxy.core.tags import CUSTOMER, LONGEST_VALUE, MOST_TAGS, Tags, tags_from
 from proxy.policy.caller import Caller
 
 HEADER = "x-loopfuse-tags"
@@ -39,6 +39,15 @@ def kept_tags(caller: Caller, claimed: Tags, fields: Json) -> dict[str, str]:
         if len(value) > LONGEST_VALUE:
             raise _bad(f"The tag {name} is longer than {LONGEST_VALUE} characters")
     return tags
+
+
+def is_another_customers(stored: str, tags: Tags) -> bool:
+    return CUSTOMER in tags and tags_from(stored).get(CUSTOMER, tags[CUSTOMER]) != tags[CUSTOMER]
+
+
+def customers_own(session: str, tags: Tags) -> str:
+    """For a conversation's name that another customer has used first."""
+    return f"{session}\0{tags.get(CUSTOMER, '')}"
 
 
 def _header_tags(header: str) -> dict[str, str]:

@@ -7,7 +7,7 @@ from proxy.apis.chat import CHAT
 from proxy.budget.accounts import Spender, budget_caps, conversation_caps
 from proxy.core.errors import Refusal
 from proxy.core.json import Json, encode
-from proxy.core.tags import tags_from
+from proxy.core.tags import CUSTOMER, tags_from
 from proxy.engine.outcome import Outcome
 from proxy.ledger.contract import Ledger
 from proxy.policy.caller import Caller
@@ -15,7 +15,7 @@ from proxy.policy.schema import Budget
 from proxy.runs.conversation import Conversation
 from proxy.runs.names import SESSION_HEADERS
 from proxy.runs.recognise import conversation_id
-from proxy.runs.tags import claimed_tags, kept_tags
+from proxy.runs.tags import claimed_tags, customers_own, is_another_customers, kept_tags
 from proxy.server.auth import authenticate
 from proxy.server.responses import whole_response
 from proxy.server.runtime import Runtime
@@ -33,17 +33,18 @@ async def balance(runtime: Runtime, request: web.BaseRequest, agent: str | None)
 
 async def _caps(ledger: Ledger, caller: Caller) -> Json:
     settings, now, conversation = caller.settings, ledger.now(), Conversation("")
+    own_tags = kept_tags(caller, claimed_tags(caller, {}), {})
     if name := next(filter(None, map(caller.headers.get, SESSION_HEADERS)), ""):
-        found = await ledger.conversations([conversation_id(caller.scope(settings.holds_every_key), name)])
-        conversation = found[0] if found else conversation
-    tags = tags_from(conversation.tags) | kept_tags(caller, claimed_tags(caller, {}), {})
+        scope = caller.scope(settings.holds_every_key)
+        found = await ledger.in_order([conversation_id(scope, each) for each in (name, customers_own(name, own_tags))])
+        conversation = next((each for each in found if not is_another_customers(each.tags, own_tags)), conversation)
+    tags = tags_from(conversation.tags) | own_tags
     key = caller.identity(next(iter(settings.models.upstreams.values())).key is not None)
     caps = budget_caps(caller.profile.budgets, Spender(key, caller.profile.name, tags), now)
     own = conversation_caps(conversation, caller.rules.conversation, caller.max_nanousd, now)[-1]
     own_row, *rows = await account_rows(ledger, [own, *caps])
-    is_customer = any(cap.budget and cap.budget.tag in caller.fixed_tags for cap in caps)
     budgets = [
-        described(cap.budget, now) | (dict.fromkeys(row) if is_customer and _is_shared(cap.budget, caller) else row)
+        described(cap.budget, now) | (dict.fromkeys(row) if _is_hidden(cap.budget, caller) else row)
         for cap, row in zip(caps, rows, strict=True)
         if cap.budget
     ]
@@ -52,8 +53,9 @@ async def _caps(ledger: Ledger, caller: Caller) -> Json:
     return {"tags": tags, "remaining_usd": min(left, default=None), "budgets": budgets, "conversation": figures}
 
 
-def _is_shared(budget: Budget, caller: Caller) -> bool:
-    """With other customers, whose spend is not this one's to see."""
-    if budget.scope == "all" and budget not in (caller.profile.agent.budgets if caller.profile.agent else ()):
-        return True
-    return budget.scope in ("all", "agent") and bool(caller.key_tags)
+def _is_hidden(budget: Budget, caller: Caller) -> bool:
+    """From an end customer, who sees only accounts that nobody else spends."""
+    if CUSTOMER not in caller.fixed_tags or budget.tag == CUSTOMER or budget.scope == "key":
+        return False
+    is_agents_own = budget.scope == "agent" or (caller.profile.name, budget) in caller.profile.budgets
+    return CUSTOMER in caller.key_tags or not is_agents_own

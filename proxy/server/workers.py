@@ -4,6 +4,7 @@ It has no thread and no event loop, so that it can fork at any time.
 """
 
 import asyncio
+import fcntl
 import os
 import signal
 import socket
@@ -13,7 +14,7 @@ import traceback
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import NoReturn
 
 from msgspec import msgpack
@@ -31,13 +32,17 @@ from proxy.server.worker import POLICY_NOTE, STOP_NOW, PolicyNote, work
 
 _HEARD = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK_SECONDS = 0.05
+_LONGEST_FOLDER = 70  # a socket's path may have about a hundred characters
 _RESTART_SECONDS = 1  # between two starts in one place, so that a worker that can't start doesn't spin
 
 
 def serve_with_workers(launch: Launch, content: bytes, settings: Settings, count: int, announce: Announce) -> None:
     asyncio.run(_try_ledger(launch.ledger))
     sockets = _listen(launch.source.host, launch.port, count)
-    with TemporaryDirectory(prefix="loopfuse-") as folder:
+    short = gettempdir() if len(gettempdir()) < _LONGEST_FOLDER else "/tmp"
+    with TemporaryDirectory(prefix="loopfuse-", dir=short) as folder:
+        with suppress(OSError):  # systemd's cleaning of old temporary files leaves a locked folder alone
+            fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
         _Parent(launch, content, settings, Path(folder), sockets).run(announce)
 
 
@@ -101,6 +106,10 @@ class _Parent:
         polled_at = time.monotonic()
         while self._places or not self._is_stopping:
             time.sleep(_TICK_SECONDS)
+            if not self._folder.exists():
+                self._folder.mkdir(0o700)
+                self._write_note(is_ok=True)
+                self._log.say("error", f"{self._folder} was removed, so /metrics lacks counts until a restart")
             while self._signals:
                 self._reload(as_seen=False) if self._signals.popleft() == signal.SIGHUP else self._stop()
             if self._launch.source.path and time.monotonic() - polled_at >= POLICY_POLL_SECONDS:

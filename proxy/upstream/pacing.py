@@ -126,7 +126,7 @@ class RateGate(Gate):
         self._open = 0
         self._next_request = self._next_tokens = self._borrowed = self._last_gap = 0.0
         # What calls that have passed this gate found of other proxies' calls: see engine/shared_rates.py.
-        self.shared_until, self.waiting_on_others = 0.0, 0
+        self.shared_until = self.full_until = 0.0
         self.askers = asyncio.Semaphore(self.MOST_ASKERS)
 
     def _small(self, now: float) -> float:
@@ -159,7 +159,7 @@ class RateGate(Gate):
         """How many times over the open calls must end before one more can pass."""
         most = self.rate.max_concurrent
         beyond = self._open + self.waiting + arriving + 1 - most if most else 0
-        return max(beyond, self.waiting_on_others) / (most or 1)
+        return max(beyond, self._clock.monotonic() < self.full_until) / (most or 1)
 
     def leave(self, unused_tokens: int) -> None:
         self._open -= 1

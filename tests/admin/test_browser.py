@@ -190,7 +190,7 @@ async def test_costs_by_customer_their_csv_and_raising_a_cap(replicas, provider,
         clock.time = min(at, 2) * 86400
         await proxies[at % len(proxies)].chat(**as_customer(customer))
     await visit(page, proxies, "view=costs")
-    await page.get_by_label("By").select_option("customer")
+    await page.locator("#period").get_by_label("By").select_option("customer")
     await expect(page.locator("#cost-table tbody tr").first).to_contain_text(f"{TAG}$0.0802")
     await expect(page.locator("#cost-table tr.total")).to_contain_text(f"${provider.bill / 1e9:.2f}")
     await expect(page.locator("#cost-chart .series-0")).to_have_count(2)

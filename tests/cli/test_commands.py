@@ -3,6 +3,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import signal
 import sys
 
@@ -86,6 +87,8 @@ async def test_the_demo(tmp_path):
         "budget_exceeded",
     ):
         assert part in out
+    cost = re.search(r"loopfuse +\$([\d.]+)", out.partition("Sub-agents under one cap ($0.08)")[2])[1]
+    assert (0.06 < float(cost) <= 0.08, out.count(" sub-agent ") >= 3) == (True, True)
 
 
 SPENDER = """

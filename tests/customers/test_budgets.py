@@ -78,7 +78,7 @@ async def test_an_override_holds_on_every_replica_until_it_is_removed(start, pro
     assert (await (await start(POLICY)).send("GET", path, TOKEN)).json["remaining_usd"] == 2
     assert (await two.send("DELETE", path, TOKEN)).json["max_usd"] == 0.5
     await one.send("PUT", path, TOKEN, json={"max_usd": 0})
-    assert (await two.chat(**as_customer(customer))).status == 400
+    assert (await two.chat(**as_customer(customer))).code == "budget_exceeded"
 
 
 async def test_a_bad_override_changes_nothing(start):
@@ -89,12 +89,15 @@ async def test_a_bad_override_changes_nothing(start):
     assert (await proxy.admin("budgets"))["budgets"][0]["accounts"] == []
 
 
-async def test_a_sub_agent_without_tags_spends_its_conversations_customer(start, provider):
+@pytest.mark.parametrize("own", ["", "customer=acme", "feature=search"])
+async def test_a_sub_agent_spends_its_conversations_customer(start, provider, own):
     fleet = Fleet([await start(POLICY), await start(POLICY)], provider)
     await fleet.next.send("PUT", "/admin/budgets/free-plan/acme", TOKEN, json={"max_usd": 0.2})
     task = "Find every overdue invoice of the last quarter, and list them by supplier."
     first = await fleet.agent("Tidy the books.", **as_customer("acme")).step(call("delegate", task=task))
-    answers = await fleet.agent(task, "You search invoices.").run(Say("", call("look", at="it").calls, tokens=2000))
+    answers = await fleet.agent(task, "You search invoices.", headers={"x-loopfuse-tags": own}).run(
+        Say("", call("look", at="it").calls, tokens=2000)
+    )
     assert (answers[-1].conversation, answers[-1].code) == (first.conversation, "budget_exceeded")
     assert provider.bill <= 0.2e9
     (row,) = (await fleet.next.admin("report?by=customer"))["rows"]
@@ -104,7 +107,7 @@ async def test_a_sub_agent_without_tags_spends_its_conversations_customer(start,
 async def test_a_key_with_a_fixed_customer_spends_and_sees_only_its_own(start, provider):
     keys = [{"env": "ACME", "tags": {"customer": "acme"}}, {"env": "BOLT", "tags": {"customer": "bolt"}}]
     agents = {"shop": {"tags": {"plan": "free"}, "keys": keys}, "office": {"key_env": "OFFICE"}}
-    budgets = [*POLICY["budgets"], {"name": "all", "scope": "all", "max_usd": 90}]
+    budgets = [*POLICY["budgets"], {"name": "all", "scope": "tag", "tag": "plan", "max_usd": 90}]
     proxy = await start(POLICY | {"agents": agents, "budgets": budgets}, {"ACME": "a", "BOLT": "b", "OFFICE": "o"})
     claim = as_customer("bolt", plan="pro")
     mine, theirs = await proxy.chat(key="a", id="same", **claim), await proxy.chat("Hello there", key="b", id="same")
@@ -139,3 +142,26 @@ async def test_warnings_and_stops_name_the_customer_but_metrics_do_not(start, pr
         assert all(each["of"] in each["text"] for each in alerts)
     assert b"bolt" not in (await proxy.send("GET", "/metrics")).raw
     assert json.dumps(proxy.logged()).count("bolt") > 0
+
+
+async def test_two_customers_who_use_one_id_have_a_conversation_each(start, provider):
+    proxy, provider.brain = await start(POLICY | {"conversation": {"max_usd": 0.1}}), ENDLESS
+    stopped, provider.brain = await spend_all(proxy, id="chat-1", **as_customer("acme")), Say()
+    bolt = {"headers": {"x-loopfuse-tags": "customer=bolt", "x-conversation-id": "chat-1"}}
+    answers = [await proxy.chat(**bolt) for _ in range(2)]
+    assert {(answer.status, answer.conversation) for answer in answers} == {(200, answers[0].conversation)}
+    rows = {row["id"]: row["tags"] for row in (await proxy.admin("conversations?q=chat-1"))["conversations"]}
+    assert rows == {
+        stopped.conversation: {"customer": "acme", "plan": "free"},
+        answers[0].conversation: {"customer": "bolt"},
+    }
+    seen = (await proxy.send("GET", "/v1/loopfuse/balance", **bolt)).json
+    assert seen["conversation"]["spent_usd"] == float(answers[1].headers["x-loopfuse-spent-usd"])
+
+
+async def test_a_customer_who_changes_plan_keeps_their_conversations(start):
+    def on(plan):
+        return POLICY | {"agents": {"shop": {"keys": [{"env": "KEY", "tags": {"customer": "acme", "plan": plan}}]}}}
+
+    answers = [await (await start(on(plan), {"KEY": "k"})).chat(key="k", id="one") for plan in ("free", "pro")]
+    assert answers[0].conversation == answers[1].conversation

@@ -70,6 +70,11 @@ async def test_bad_tags_are_refused_with_their_cause(start, provider, request_, 
     assert words in answer.json["error"]["message"]
 
 
+async def test_shadow_mode_only_says_that_it_would_refuse_bad_tags(start):
+    answer = await (await start(POLICY, shadow=True)).chat(user="u" * 257)
+    assert (answer.status, answer.headers["x-loopfuse-would-stop"]) == (200, "invalid_tags")
+
+
 async def test_customers_who_say_the_same_are_apart(start):
     proxy, history = await start(POLICY), [{"role": "user", "content": "Where is my order of three blue chairs?"}]
     first = await proxy.chat(history, metadata={"customer": "a"})

@@ -50,6 +50,19 @@ async def test_the_proposed_policy_does_what_tune_says(start, provider, clock, t
     assert "exists already" in (await loopfuse(tmp_path, *command, "-o", "tuned.yaml", LOOPFUSE_ADMIN_TOKEN=TOKEN))[2]
 
 
+async def test_a_proposal_leaves_room_for_a_stated_limit_where_a_fallback_would_step_in(
+    start, provider, clock, tmp_path
+):
+    shadow = await start("{models: {big: {fallbacks: [small]}}, conversation: {max_usd: 0.05}}", shadow=True)
+    await work(shadow, provider, clock, 20, max_tokens=8000)
+    _, out, _ = await loopfuse(
+        tmp_path, "tune", "--url", shadow.url, "--policy", "policy.yaml", "--json", LOOPFUSE_ADMIN_TOKEN=TOKEN
+    )
+    assert "up from 0.05" in json.loads(out)["policy"]
+    await work(await start(json.loads(out)["policy"]), provider, clock, 20, max_tokens=8000)
+    assert {seen.body["model"] for seen in provider.seen} == {"big"}
+
+
 async def test_a_chat_is_measured_as_its_limits_count_it(start, provider, clock):
     proxy = await start()
     for _ in range(20):

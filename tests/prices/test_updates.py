@@ -125,13 +125,17 @@ async def test_a_bad_download_changes_nothing_and_is_tried_again(bad, start, pro
 
 async def test_a_reload_turns_updates_on_keeps_them_and_turns_them_off(start, provider, site):
     proxy = await start()
-    reloader = Reloader(proxy.runtime, proxy.source, b"")
+
+    async def reload(policy):
+        proxy.source.path.write_text(policy_text(policy))
+        await Reloader(proxy.runtime, proxy.source, b"").reload()
+
     assert await output_price(proxy, provider) == 0.5
-    await reloader.reload(policy_text(site.policy).encode())
+    await reload(site.policy)
     await after_download(proxy, 1)
-    await reloader.reload(policy_text(site.policy | {"drain_timeout": 1}).encode())
+    await reload(site.policy | {"drain_timeout": 1})
     assert (await output_price(proxy, provider), len(site.seen)) == (2, 1)
-    await reloader.reload(policy_text({"price_updates": False}).encode())
+    await reload({"price_updates": False})
     assert await output_price(proxy, provider) == 0.5
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -151,6 +152,20 @@ async def test_no_worker_outlives_the_parent(serve_two, provider, ending):
     assert {answer.status for answer in await asyncio.gather(*calls)} == {503 if ending in ("twice", "killed") else 200}
     await until(lambda: not any(map(is_running, children)))
     assert await proxy.process.wait() == (-signal.SIGKILL if ending == "killed" else 0)
+
+
+async def test_a_long_or_cleaned_temporary_folder_ends_nothing(serve, tmp_path):
+    (folder := tmp_path / ("long" * 30)).mkdir()
+    proxy = await serve(POLICY, "--workers", 2, TMPDIR=str(folder))
+    own = next(
+        path.parent
+        for each in Path(f"/proc/{proxy.process.pid}/fd").iterdir()
+        if (path := each.resolve()).name == "log.lock"
+    )
+    shutil.rmtree(own)
+    (tmp_path / "policy.yaml").write_text(policy_text("version: 1"))
+    await until(lambda: "reloaded the policy" in (tmp_path / "serve.log").read_text())
+    assert ((await proxy.chat()).status, (await proxy.send("GET", "/metrics")).status) == (200, 200)
 
 
 async def test_a_second_proxy_cannot_share_the_port(serve_two, provider, tmp_path):

@@ -10,6 +10,7 @@ from proxy.apis.messages import MESSAGES
 from proxy.apis.responses import RESPONSES
 from proxy.apis.single_shot import COMPLETIONS, EMBEDDINGS
 from proxy.apis.sse import EventSplitter, event_data
+from proxy.budget.accounts import Spender
 from proxy.budget.estimate import measure
 from proxy.core.chat import Reply
 from proxy.core.dialects import DIALECTS
@@ -68,7 +69,7 @@ def check_request_parser(raw):
                 caller,
                 request,
                 recogniser,
-                "",
+                Spender("", ""),
                 1,
                 1,
                 Conversation("c"),

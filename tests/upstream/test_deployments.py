@@ -216,3 +216,56 @@ async def test_replicas_share_an_upstreams_rate(start, provider, clock, rate):
     for at in range(10):
         assert (await replicas[at % 3].chat("Hello", max_tokens=3000)).status == 200
     assert clock.time == pytest.approx(9 * 2, rel=0.01)
+
+
+async def test_a_call_goes_to_room_when_another_replica_has_filled_a_deployment(start_both, provider, west):
+    one, two = [await start_both({"rate": {"max_concurrent": 1}}) for _ in range(2)]
+    provider.go.clear()
+    blocker = asyncio.create_task(one.chat(max_tokens=9))
+    await until(lambda: provider.open)
+    assert where(await two.chat(word(), max_tokens=9)) == "west"
+    provider.go.set()
+    await blocker
+
+
+@pytest.mark.parametrize("store", ["sqlite", "redis"])
+async def test_a_call_that_waits_for_another_replicas_costs_nothing_if_its_proxy_dies(start, provider, clock):
+    policy = {"upstreams": {"up": {"base_url": provider.url, "rate": {"max_concurrent": 1}}}}
+    alive, frozen = await start(policy), await start(policy)
+    provider.go.clear()
+    calls = [asyncio.create_task(alive.chat(max_tokens=9))]
+    await until(lambda: provider.open)
+    calls.append(asyncio.create_task(frozen.chat(max_tokens=9)))
+    await until(lambda: frozen.runtime.holds.held_nanousd)
+    await asyncio.sleep(0.2)
+    assert (await frozen.runtime.ledger.reconcile([]))[0] == 0
+    provider.go.set()
+    assert ({answer.status for answer in await asyncio.gather(*calls)}, await alive.spent()) == ({200}, provider.bill)
+
+
+async def test_one_failure_does_not_pin_a_call_to_a_throttled_deployment(start_both, provider, west, clock):
+    proxy = await start_both()
+    provider.script.append(error(429, retry_after="20"))
+    west.script.append(error(500))
+    assert (where(await proxy.chat()), clock.time < 1) == ("west", True)
+
+
+async def test_a_slow_reply_has_all_its_time_and_is_billed_once(start_both, provider, west):
+    async def slowly(seen):
+        await asyncio.sleep(3.1)
+        return Say()
+
+    proxy, provider.brain = await start_both(timeouts={"reply_start": 6}), slowly
+    assert (where(await proxy.chat()), west.seen) == ("east", [])
+
+
+async def test_a_callers_bad_key_is_not_served_on_ours(start_both, provider, west):
+    proxy, provider.brain = await start_both({"api_key_env": None}), error(401)
+    assert ((await proxy.chat()).status, west.seen) == (401, [])
+
+
+async def test_a_cheaper_deployment_serves_what_a_dear_one_could_not(start_both):
+    deployments = [{"upstream": "east", "weight": 1e6, "price": {"input": 800, "output": 4000}}, {"upstream": "west"}]
+    proxy = await start_both(model={"deployments": deployments}, conversation={"max_usd": 0.05})
+    assert where(await proxy.chat(max_tokens=500)) == "west"
+    assert (await proxy.chat(LARGE)).code == "request_too_costly"
