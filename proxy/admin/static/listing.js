@@ -8,8 +8,10 @@ import { nameOf, status, tagsOf, wouldStop } from "./status.js";
 const PAGE = 25;
 const FILTERS = ["q", "status", "agent", "tag", "from", "to"];
 const TYPING_MS = 250;
+const HOLD_MS = 5000;
 let shown = { asked: "", rows: [] };
 let isPointedAt = false;
+let heldUntil = 0;
 let typing;
 
 export async function showListing(overview, hasMoved, isLatest) {
@@ -23,15 +25,19 @@ export async function showListing(overview, hasMoved, isLatest) {
   $("newer").hidden = !(now.offset > 0);
   $("older").hidden = !listing.next_offset;
   if (listing instanceof Error) return draw(asked, [], listing.message, "");
-  const isHeld = asked === shown.asked && shown.rows.length > 0 && (isPointedAt || Boolean(now.id) || hasMoved);
+  if (isPointedAt || now.id) holdOrder();
+  const isHeld = asked === shown.asked && Date.now() < heldUntil;
   const rows = isHeld ? await inSameOrder(listing.conversations) : listing.conversations;
   if (!isLatest()) return;
   const first = Number(now.offset ?? 0);
   const total = `${listing.has_more_than_count ? "over " : ""}${plural(listing.count, "conversation")}`;
   const nothing = Object.values(filters).some(Boolean) || first ? "No conversations match."
     : `Nothing here yet. Point an agent's base_url at ${new URL("v1", location)} and its conversations appear.`;
-  draw(asked, rows, nothing, listing.count > PAGE && rows.length ? `${count(first + 1)} to ${count(first + listing.conversations.length)} of ${total}` : total);
+  const found = listing.count > PAGE ? `${count(first + 1)} to ${count(first + listing.conversations.length)} of ${total}` : total;
+  draw(asked, rows, nothing, dotted(found, rows.some((c, at) => c.id !== listing.conversations[at]?.id) && "order held"));
 }
+
+const holdOrder = () => (heldUntil = Date.now() + HOLD_MS);
 
 // While someone is pointing at the list or reading from it, its rows keep their places. New ones go at the end.
 async function inSameOrder(fresh) {
@@ -67,6 +73,7 @@ $("filters").onsubmit = (event) => {
 $("older").onclick = () => turnPage(1);
 $("newer").onclick = () => turnPage(-1);
 $("conversations").onpointerenter = $("conversations").onpointerleave = ({ type }) => (isPointedAt = type === "pointerenter");
+$("conversations").onpointerdown = $("conversations").onkeydown = () => void holdOrder();
 $("conversations").onclick = (event) => {
   const id = event.target.closest("tr")?.dataset.id;
   if (!id || event.metaKey || event.ctrlKey) return;
