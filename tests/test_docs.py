@@ -20,11 +20,13 @@ from proxy.policy.schema import Policy, Rules, Section
 from proxy.policy.values import duration_text, parse_duration
 from tests.support.customers import POLICY
 from tests.support.histories import messages, useful
+from tests.support.provider import Say
 from tests.support.proxies import TOKEN, command_environment, loopfuse
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ALL_TEXT = "\n".join(page.read_text() for page in PAGES)
+_AS_ANCHOR = str.maketrans(" ", "-", "'`,:")
 
 
 def blocks(language, text=ALL_TEXT):
@@ -135,7 +137,7 @@ def test_links_and_make_targets_exist():
     for page in PAGES:
         for path, _, anchor in re.findall(r"\]\((?!http)([^)#]+)(#([^)]+))?\)", page.read_text()):
             assert (page.parent / path).exists()
-            assert not anchor or f"#-{anchor}\n" in (page.parent / path).read_text().lower().replace(" ", "-")
+            assert not anchor or f"#-{anchor}\n" in (page.parent / path).read_text().lower().translate(_AS_ANCHOR)
     for target in re.findall(r"`(?:\w+=\w+ )?make ([\w-]+)", ALL_TEXT):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
 
@@ -144,3 +146,10 @@ async def test_every_metric_and_action_is_documented(start):
     metrics = (await (await start()).send("GET", "/metrics")).raw.decode()
     names = re.findall(r"# TYPE loopfuse_(\w+)", metrics) + list(get_args(ActionName))
     assert [name for name in names if f"`{name}`" not in ALL_TEXT] == []
+
+
+async def test_the_readme_shows_a_real_stop(start, provider):
+    proxy, provider.brain = await start("conversation: {max_usd: 0.05}"), Say(tokens=10**6)
+    await proxy.chat(id="one")
+    shown = json.loads(blocks("json", (ROOT / "README.md").read_text())[0])["error"]
+    assert shown.items() <= (await proxy.chat(id="one")).json["error"].items()
