@@ -42,17 +42,17 @@ def read_query(given: read.Parameters, now: float) -> Query:
 
 
 async def listing(ledger: Ledger, settings: Settings, query: Query) -> Json:
-    end = query.offset + query.limit
-    wanted = replace(query, offset=0, limit=max(end, MOST_COUNTED) + 1)
-    if query.status in ("", "would_stop"):
-        ids = await _in_order(ledger, wanted)
-    else:
-        ids = await _with_status(ledger, settings, wanted)
-    page = await standings(ledger, settings, await ledger.in_order(ids[query.offset : end]))
+    # The ledger can skip rows itself only where it alone decides which match, and their order.
+    is_stored = query.status in ("", "would_stop")
+    skipped = query.offset if is_stored and query.sort != "burn" and query.offset > MOST_COUNTED else 0
+    start, end = query.offset - skipped, query.offset + query.limit
+    wanted = replace(query, offset=skipped, limit=max(end, MOST_COUNTED) - skipped + 1)
+    ids = await (_in_order(ledger, wanted) if is_stored else _with_status(ledger, settings, wanted))
+    page = await standings(ledger, settings, await ledger.in_order(ids[start : start + query.limit]))
     return {
         "conversations": [conversation_row(each, ledger.now()) for each in page],
-        "next_offset": end if len(ids) > end else None,
-        "count": min(len(ids), wanted.limit - 1),
+        "next_offset": end if skipped + len(ids) > end else None,
+        "count": skipped * bool(ids) + min(len(ids), wanted.limit - 1),
         "has_more_than_count": len(ids) >= wanted.limit,
     }
 
@@ -70,8 +70,10 @@ async def _in_order(ledger: Ledger, query: Query) -> list[str]:
 
 async def _with_status(ledger: Ledger, settings: Settings, query: Query) -> list[str]:
     """The ledger finds those that may have it, by what it has stored."""
+    agents = [agent for agent in sorted(await ledger.paused_agents()) if query.agent in ("", agent)]
+    if query.status == "finished" and not agents:
+        return await _in_order(ledger, query)
     if query.status == "paused":
-        agents = [agent for agent in sorted(await ledger.paused_agents()) if query.agent in ("", agent)]
         queries = [replace(query, status="", agent=agent) for agent in agents]
     elif query.status == "stopped":
         active = replace(query, status="running", active_since=max(query.active_since, ledger.now() - ACTIVE_SECONDS))

@@ -105,4 +105,4 @@ def new(as_json: bool) -> None:
         click.echo(json.dumps({"key": made, "key_sha256": key_digest(made)}))
     else:
         click.echo(f"Give this to the agent as its API key. It is not stored anywhere:\n\n  {made}\n")
-        click.echo(f"Put this in the policy:\n\nagents:\n  my-agent:\n    keys:\n      - sha256: {key_digest(made)}")
+        click.echo(f"Put this in the policy:\n\nagents:\n  my-agent:\n    key_sha256: {key_digest(made)}")

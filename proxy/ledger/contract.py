@@ -128,7 +128,7 @@ class Save(Struct, frozen=True):
 
 
 class Query(Struct, frozen=True):
-    sort: Literal["recent", "spend", "burn"] = "recent"
+    sort: Literal["recent", "spend", "burn"] = "recent"  # admin/listing.py sorts by burn itself, as that fades
     agent: str = ""
     status: str = ""  # as stored: running, finished or stopped; or unfinished, resumed or would_stop
     active_since: float = 0

@@ -6,6 +6,7 @@
 local NEVER, P = 1e11, 'loopfuse:'
 local LEASE, LOST_KEPT, PARTS_ALONE, MARKS_READ, OPEN_CALLS_READ, THREADS_READ = 30, 86400, 2, 8, 200, 2000
 local ACCOUNTS_READ, FIGURES, GROUPS_KEPT = 100, 17, 430 * 86400
+local INDEXES = {'recent', 'spend', 'expiry', 'burn'}  -- of conversations. Only formats 1 and 2 added to the last
 local call, args = redis.call, cjson.decode(ARGV[2])
 local now, owner, number, answered = tonumber(ARGV[3]), ARGV[4], tonumber(ARGV[5]), tonumber(ARGV[6])
 if not now then
@@ -99,7 +100,7 @@ local function save_conversation(c, body)
 end
 
 local function index_conversation(c, nanousd)
-  for name, score in pairs({recent = real(c.last_at), burn = int(c.burn_nanousd), spend = int(nanousd), expiry = real(c.expires_at)}) do
+  for name, score in pairs({recent = real(c.last_at), spend = int(nanousd), expiry = real(c.expires_at)}) do
     add_to_index(P .. 'by:' .. name, score, c.id, c.expires_at)
   end
 end
@@ -443,7 +444,7 @@ function operations.upkeep()
     call('ZREM', OWNERS, dead)
   end
   local expired = call('ZRANGEBYSCORE', P .. 'by:expiry', '-inf', real(now), 'LIMIT', 0, 2000)
-  for _, name in ipairs(#expired > 0 and {'recent', 'burn', 'spend', 'expiry'} or {}) do
+  for _, name in ipairs(#expired > 0 and INDEXES or {}) do
     call('ZREM', P .. 'by:' .. name, unpack(expired))
   end
   return estimated(heard, charged)
@@ -614,7 +615,7 @@ function operations.erase()
     elseif kind and belongs(name) then
       if kind == 'ov' then remove_override(name) else call('DEL', key) end
       if kind == 'a' then call('ZREM', P .. 'in:' .. (string.match(name, '^b/.*/') or ''), name) end
-      for _, index in ipairs(kind == 'c' and {'recent', 'burn', 'spend', 'expiry'} or {}) do call('ZREM', P .. 'by:' .. index, name) end
+      for _, index in ipairs(kind == 'c' and INDEXES or {}) do call('ZREM', P .. 'by:' .. index, name) end
     end
   end
   return scanned[1]

@@ -39,7 +39,7 @@ from proxy.ledger.sqlite_erasing import erase
 from proxy.ledger.totals import oldest_month
 from proxy.runs.conversation import Conversation, Thread
 
-_ORDER = {"recent": "last_at", "spend": "a.nanousd", "burn": "burn_nanousd"}
+_ORDER = {"recent": "last_at", "spend": "a.nanousd"}
 _STATUS = {
     "": "1",
     "running": "status = 'running' AND NOT halted",

@@ -130,7 +130,6 @@ async def test_listing_sorts_filters_and_pages(ledger):
             f"c{n}",
             "ab"[n % 2],
             last_at=NOON + n,
-            burn_nanousd=n % 3 * 10 + n,
             status="step_limit" if n == 2 else "running",
         )
         await ledger.settle(Settlement(f"h{n}", 100 - n))
@@ -139,7 +138,7 @@ async def test_listing_sorts_filters_and_pages(ledger):
     async def listed(**query):
         return "".join(found.id[1] for found in await ledger.search(Query(**query)))
 
-    assert [await listed(sort=sort) for sort in ("recent", "spend", "burn")] == ["543210", "012345", "524130"]
+    assert [await listed(sort=sort) for sort in ("recent", "spend")] == ["543210", "012345"]
     assert await listed(offset=2, limit=2) == "32"
     assert await listed(agent="a", offset=1) == "20"
     assert (await listed(status="stopped"), await listed(active_since=NOON + 4)) == ("2", "54")
