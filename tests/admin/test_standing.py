@@ -103,3 +103,20 @@ async def test_finding_one_among_many_and_the_fastest_spender_first(start, provi
         "status=would_stop": 0,
     }
     assert {query: (await found(query))[0] for query in counts} == counts
+
+
+@pytest.mark.parametrize("query", ["sort=recent", "sort=spend", "sort=burn", "status=running"])
+async def test_pages_give_each_conversation_once_also_past_the_count(start, provider, clock, monkeypatch, query):
+    monkeypatch.setattr("proxy.admin.listing.MOST_COUNTED", 4)
+    proxy, ids = await start("loops: {enabled: false}"), []
+    for number in range(11):
+        clock.time, provider.brain = number, Say("", call("look").calls, tokens=1000 * (number + 1))
+        ids.insert(0, (await proxy.chat(id=f"job-{number}")).conversation)
+    pages = [await proxy.admin(f"conversations?{query}&limit=3&offset={offset}") for offset in range(0, 15, 3)]
+    assert [row["id"] for page in pages for row in page["conversations"]] == ids
+    assert [(page["next_offset"], page["count"], page["has_more_than_count"]) for page in pages[:4]] == [
+        (3, 4, True),
+        (6, 6, True),
+        (9, 9, True),
+        (None, 11, False),
+    ]
