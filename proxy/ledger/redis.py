@@ -37,6 +37,7 @@ from proxy.runs.conversation import Conversation, Thread
 FORMAT = 3
 PREFIX = "loopfuse:"
 _SCAN_STRETCH = 250
+_GROUPS_A_TURN = 100
 _ERASED_A_WALK = 5000
 _OVERRIDDEN = f"{PREFIX}overridden"
 _pack = msgspec.msgpack.Encoder().encode
@@ -227,14 +228,23 @@ class RedisLedger(Ledger):
         return {period: {name.decode(): int(value) for name, value in sums.items()} for period, sums in found}
 
     async def groups(self, period: str, tag: str = "") -> AsyncIterator[Sequence[GroupFigures]]:
-        cursor, seen = "0", set[str]()  # a scan may give an entry twice
-        while True:
-            following, packed = await self._run("groups", (period, cursor, f"*{tag}*", GROUPS_READ))
-            groups = [group for group in _unpack_groups(packed) if group[0] not in seen]
-            seen.update([name for name, _ in groups])
-            yield groups
-            if (cursor := following.decode()) == "0":
-                return
+        """Redis reads the next page while the caller works on this one."""
+        pattern, seen = f"*{tag}*", set[str]()  # a scan may give an entry twice
+        page = self._run("groups", (period, "0", pattern, GROUPS_READ))
+        try:
+            while True:
+                cursor, packed = await page
+                if cursor != b"0":
+                    page = self._run("groups", (period, cursor.decode(), pattern, GROUPS_READ))
+                groups = [group for group in _unpack_groups(packed) if group[0] not in seen]
+                seen.update([name for name, _ in groups])
+                for start in range(0, len(groups), _GROUPS_A_TURN):
+                    await asyncio.sleep(0)  # the request takes a few turns of the event loop to go out
+                    yield groups[start : start + _GROUPS_A_TURN]
+                if cursor == b"0":
+                    return
+        finally:
+            page.cancel()
 
     async def merge_groups(self, period: str, into: Mapping[str, str]) -> None:
         await self._run("merge_groups", (period, into))

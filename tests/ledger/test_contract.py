@@ -4,7 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from proxy.budget.room import PARTS_OF_OWN_CAP, PARTS_OF_SHARED_BUDGET, Balance, HoldRequest, Limit
+from proxy.core.tags import tags_text
 from proxy.ledger.contract import LEASE_SECONDS, Amendment, Counter, Lookup, Missed, Query, Records, Save, Settlement
+from proxy.ledger.totals import FIGURES, Group
 from proxy.runs.conversation import Conversation, Mark, Probe, Thread
 from tests.support.proxies import NOON
 
@@ -191,3 +193,12 @@ async def test_open_calls_last_until_their_thread_goes_on_or_they_expire(ledger,
     await ledger.find(Lookup(Conversation("new"), [Probe("b")], scope="scope"))
     clock.time += 6
     assert await ledger.find(stranger) == Missed([b"c"])
+
+
+@pytest.mark.parametrize(("tag", "wanted"), [("", range(1730)), (",customer=c7,", [7]), (",customer=none,", [])])
+async def test_each_group_is_read_once_however_many_pages_they_fill(ledger, tag, wanted):
+    names = [Group("a", "m", "u", tags_text({"customer": f"c{number}"})).name for number in range(1730)]
+    groups = {("2026-12", name): [number + 1] * len(FIGURES) for number, name in enumerate(names)}
+    await ledger.record(Records([], {}, {}, groups))
+    read = [(name, figures[0]) async for some in ledger.groups("2026-12", tag) for name, figures in some]
+    assert sorted(read) == sorted((names[number], number + 1) for number in wanted)
