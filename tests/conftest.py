@@ -123,7 +123,7 @@ def serve(provider, cleanup, tmp_path):
     async def end(process):
         if process.returncode is None:
             process.kill()
-        await process.wait()
+        await process.communicate()  # its workers hold the pipe until they have ended too
 
     async def serve_proxy(policy="", *arguments, **environment):
         (tmp_path / "policy.yaml").write_text(proxies.policy_text(policy))
