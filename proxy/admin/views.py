@@ -25,7 +25,7 @@ from proxy.observe.record import CallRecord
 from proxy.policy.settings import Settings
 from proxy.runs.conversation import MAIN, Conversation, Thread
 from proxy.runs.state import WouldStop
-from proxy.upstream.health import Health
+from proxy.upstream.health import Condition
 
 _NOT_SHOWN = ("nanousd", "label", "conversation", "tags", "needs", "notes")
 _decode_call = json.Decoder(CallRecord).decode
@@ -36,7 +36,6 @@ class Serving(Protocol):
 
     settings: Settings
     ledger: Ledger
-    health: Health
     observer: Observer
     admin_token: str
     viewer_token: str
@@ -44,6 +43,8 @@ class Serving(Protocol):
     async def end_halted_calls(self) -> None: ...
 
     async def flush_history(self) -> None: ...
+
+    async def upstream_conditions(self) -> dict[str, Condition]: ...
 
 
 def conversation_row(standing: Standing, now: float) -> Json:
@@ -147,10 +148,9 @@ async def overview(runtime: Serving) -> Json:
     totals = await ledger.totals([hour_period(now - 3600), hour_period(now)])
     by_minute = {**totals[hour_period(now - 3600)], **totals[hour_period(now)]}
     paused, upstreams = await ledger.paused_agents(), []
-    for name, upstream in settings.models.upstreams.items():
-        health = runtime.health.upstream(upstream)
+    for name, health in (await runtime.upstream_conditions()).items():
         lately = {"failure_share": round(health.failure_share, 3), "seconds": round(health.seconds, 3)}
-        breakers = len(runtime.health.open_breakers(name))
+        breakers = len(health.open_breakers)
         upstreams.append({"name": name, "attempts": health.attempts, **lately, "open_breakers": breakers})
     minutes, agents = range(minute - 59, minute + 1), sorted({settings.default.name, *settings.agents, *paused})
     return {

@@ -26,7 +26,7 @@ from proxy.policy.settings import Settings
 from proxy.server.price_updates import PriceUpdates
 from proxy.server.team import Team
 from proxy.upstream.client import new_session
-from proxy.upstream.health import Health
+from proxy.upstream.health import Condition, Health, combined
 
 
 class Runtime:
@@ -140,12 +140,27 @@ class Runtime:
         others = await self.team.ask_others(b"reading") if self.team else []
         return [self._reading(), *(msgpack.decode(answer, type=Reading) for answer in others)]
 
+    def _conditions(self) -> dict[str, Condition]:
+        return {name: self.health.condition(upstream) for name, upstream in self.settings.models.upstreams.items()}
+
+    async def upstream_conditions(self) -> dict[str, Condition]:
+        """Over all workers."""
+        answers = await self.team.ask_others(b"conditions") if self.team else []
+        others = [msgpack.decode(answer, type=dict[str, Condition]) for answer in answers]
+        return {
+            name: combined([own, *(other[name] for other in others if name in other)])
+            for name, own in self._conditions().items()
+        }
+
     async def answer_worker(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError):
-            if await reader.readline() == b"reading\n":
-                writer.write(msgpack.encode(self._reading()))
-            else:
-                await self.observer.history.flush(self.ledger)
+            match await reader.readline():
+                case b"reading\n":
+                    writer.write(msgpack.encode(self._reading()))
+                case b"conditions\n":
+                    writer.write(msgpack.encode(self._conditions()))
+                case _:
+                    await self.observer.history.flush(self.ledger)
 
     async def end_halted_calls(self) -> None:
         """An operator may have stopped them at another replica."""

@@ -1,8 +1,9 @@
 """What this proxy has learned about its upstreams. It outlives a reload."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from random import Random
+from typing import NamedTuple
 
 from proxy.core.clock import Clock
 from proxy.core.errors import CallError
@@ -14,6 +15,8 @@ from proxy.upstream.failures import TRANSIENT, Failure, Kind
 from proxy.upstream.pacing import BackoffGate, RateGate
 from proxy.upstream.quirks import Quirks
 from proxy.upstream.retry import RetryBudget
+
+_RECENT_ATTEMPTS = 20
 
 
 @dataclass
@@ -34,9 +37,30 @@ class UpstreamHealth:
 
     def record(self, failed: bool, seconds: float) -> None:
         self.attempts += 1
-        weight = max(0.05, 1 / self.attempts)
+        weight = 1 / min(_RECENT_ATTEMPTS, self.attempts)
         self.failure_share += weight * (failed - self.failure_share)
         self.seconds += weight * (seconds - self.seconds)
+
+
+class Condition(NamedTuple):
+    """How an upstream has done lately."""
+
+    attempts: int
+    failure_share: float
+    seconds: float
+    open_breakers: list[str]
+
+
+def combined(conditions: Sequence[Condition]) -> Condition:
+    """Of one upstream, as several workers have found it."""
+    weights = [min(_RECENT_ATTEMPTS, each.attempts) for each in conditions]
+    shares = [(each, weight / max(1, sum(weights))) for each, weight in zip(conditions, weights, strict=True)]
+    return Condition(
+        sum(each.attempts for each in conditions),
+        sum(each.failure_share * share for each, share in shares),
+        sum(each.seconds * share for each, share in shares),
+        sorted({model for each in conditions for model in each.open_breakers}),
+    )
 
 
 class Health:
@@ -74,6 +98,10 @@ class Health:
             opens = model.breaker.failed(trial, self._clock.monotonic(), timed_out=failure.timed_out)
             if opens:
                 self._on_breaker_open(deployment)
+
+    def condition(self, upstream: Upstream) -> Condition:
+        health = self.upstream(upstream)
+        return Condition(health.attempts, health.failure_share, health.seconds, self.open_breakers(upstream.name))
 
     def open_breakers(self, upstream: str) -> list[str]:
         return [key[2] for key, model in self._models.items() if key[0] == upstream and not model.breaker.is_closed]

@@ -79,6 +79,14 @@ async def test_no_two_workers_holds_are_taken_for_one(serve_two, provider):
     assert await proxy.spent() == provider.bill
 
 
+async def test_every_worker_shows_the_upstreams_health_as_all_have_found_it(serve_two, provider):
+    proxy = await serve_two()
+    for _ in range(7):
+        await proxy.chat(word())
+    shown = [(await proxy.admin("overview"))["upstreams"][0] for _ in range(20)]
+    assert {(each["attempts"], each["failure_share"]) for each in shown} == {(7, 0)}
+
+
 async def test_a_stop_ends_calls_at_every_worker(serve_two, provider):
     proxy = await serve_two()
     id, provider.brain = (await proxy.chat(id="one")).conversation, hang
