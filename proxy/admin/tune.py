@@ -67,16 +67,16 @@ def _run(conversation: Conversation, records: Sequence[CallRecord]) -> _Run:
 def _finding(runs: Sequence[_Run]) -> Json:
     finished = [run for run in runs if run.is_finished]
     healthy = [run for run in finished if not run.has_looped]
-    costs = [sum(nanousd for _, nanousd in run.calls) for run in finished]
+    costs = [sum(nanousd for _, nanousd in run.calls) for run in healthy]
     finding: Json = {
         "runs": len(runs), "finished": len(finished), "finished_without_loop": len(healthy),
         "already_limited": sum(run.status in ("budget_exceeded", "step_limit", "time_limit") for run in runs),
         "spent_usd": sum(nanousd for run in runs for _, nanousd in run.calls) / NANO,
         "spread": {
             "cost_usd": _spread([cost / NANO for cost in costs]),
-            "steps": _spread([run.need("steps") for run in finished]),
-            "seconds": _spread([run.need("seconds") for run in finished]),
-        } if finished else None,
+            "steps": _spread([run.need("steps") for run in healthy]),
+            "seconds": _spread([run.need("seconds") for run in healthy]),
+        } if healthy else None,
         "proposals": None, "together": None,
     }  # fmt: skip
     if len(healthy) < LEAST_RUNS:

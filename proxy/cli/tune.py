@@ -82,6 +82,8 @@ def _print(finding: Any, least_runs: int) -> None:
     columns = ("", ">MEDIAN", ">P90", ">P99", ">MOST", "PROPOSED", ">STOPS FINISHED", ">STOPS OTHERS", ">SAVES")
     if rows:
         print_table(columns[: len(rows[0])], rows)
+    if looped := finding["finished"] - finding["finished_without_loop"]:
+        click.echo(f"The spread and the proposals leave out {looped} that finished after a loop.")
     if proposals:
         click.echo(f"Together these {_effect(finding['together'], finding)}.")
     else:
@@ -122,7 +124,7 @@ def _policy_text(answer: Any, base: bytes, policy: Policy) -> str | None:
                 for key in _MEASURES
                 if key not in stated.model_fields_set
             }
-    notes = [f"By `loopfuse tune`: {answer['headroom']} times what 99% of an agent's finished runs needed, rounded up."]
+    notes = [f"By `loopfuse tune`: {answer['headroom']} times what 99% of an agent's healthy runs needed, rounded up."]
     notes += ["It has only these limits. `tune --policy FILE` keeps your upstreams, keys and budgets too."] * (not base)
     notes += ["It is still in shadow mode. Remove `mode: shadow` to enforce it."] * (policy.mode == "shadow")
     return "".join(f"# {note}\n" for note in notes) + with_limits(base, limits)

@@ -75,6 +75,18 @@ async def test_a_chat_is_measured_as_its_limits_count_it(start, provider, clock)
     assert (finding["spread"]["steps"]["max"], finding["spread"]["seconds"]["max"]) == (1, 0)
 
 
+async def test_a_run_that_looped_is_in_neither_the_spread_nor_the_proposal(start, provider, clock, tmp_path):
+    shadow = await start(shadow=True)
+    await work(shadow, provider, clock, 20)
+    agent = Fleet([shadow], provider).agent("Watch job 42.")
+    await agent.run(STUCK, most=30)
+    await agent.step(Say("Done."))
+    (finding,) = (await shadow.admin("tune"))["agents"]
+    assert (finding["finished"], finding["spread"]["steps"]["max"]) == (21, 6)
+    _, out, _ = await loopfuse(tmp_path, "tune", "--url", shadow.url, LOOPFUSE_ADMIN_TOKEN=TOKEN)
+    assert "leave out 1 that finished after a loop" in out
+
+
 async def test_too_few_runs_write_nothing(start, tmp_path):
     proxy = await start()
     await proxy.chat()
