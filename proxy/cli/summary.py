@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from proxy.core.errors import Refusal
 from proxy.core.money import dollars, nanousd
 from proxy.policy.models import Models, without_secrets
-from proxy.policy.schema import ApiName, Budget, Policy, Rules, Upstream
+from proxy.policy.schema import ApiName, Budget, ConversationLimits, Policy, Upstream, overridden
 from proxy.policy.settings import Settings
 from proxy.policy.values import duration_text
 
@@ -22,7 +22,10 @@ def limits_lines(policy: Policy) -> list[tuple[str, str]]:
     lines = []
     if policy.mode == "shadow":
         lines.append(("mode", "shadow: calls are metered and reported, but nothing is changed or refused"))
-    lines.append(("each run", _run_limits(policy)))
+    lines.append(("each run", usual := _run_limits(policy.conversation)))
+    for name, agent in policy.agents.items():
+        if (own := _run_limits(overridden(policy.conversation, agent.conversation))) != usual:
+            lines.append(("", f"for {name}: {own}"))
     lines += [("budget", _budget(budget)) for budget in policy.budgets if budget.max_usd is not None]
     loops = f"looked for, at {policy.loops.sensitivity} sensitivity" if policy.loops.enabled else "not looked for"
     lines.append(("loops", loops))
@@ -52,8 +55,7 @@ def _routing_notes(policy: Policy) -> list[str]:
     return [*models.skipped, *notes]
 
 
-def _run_limits(rules: Rules) -> str:
-    c = rules.conversation
+def _run_limits(c: ConversationLimits) -> str:
     parts = [
         c.max_usd is not None and dollars(nanousd(c.max_usd)) + " a day" * (c.window == "day"),
         c.max_total_tokens and f"{c.max_total_tokens:,} tokens",

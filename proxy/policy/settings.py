@@ -14,7 +14,7 @@ from proxy.core.tags import Tags
 from proxy.policy.document import PolicyError
 from proxy.policy.load import parse_policy, read_policy_file
 from proxy.policy.models import Models, proxy_for
-from proxy.policy.schema import Agent, Budget, Policy, Rules, TokenPrice, Upstream, Webhook, overridden
+from proxy.policy.schema import Agent, Budget, Policy, Rules, Section, TokenPrice, Upstream, Webhook, overridden
 
 NO_AGENT = "default"
 PUBLISHED_PRICES = "https://genai-prices.pydantic.dev/v1/prices"
@@ -29,6 +29,12 @@ class Profile:
     rules: Rules
     budgets: tuple[tuple[str, Budget], ...]  # each with the agent that owns it, or ""
     agent: Agent | None = None
+
+    def has_own(self, key: str) -> bool:
+        """Whether the agent sets a policy key such as `conversation.max_usd` itself."""
+        section, _, name = key.partition(".")
+        stated = getattr(self.agent, section, None)
+        return isinstance(stated, Section) and name in stated.model_fields_set
 
 
 @dataclass(frozen=True)

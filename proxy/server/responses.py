@@ -10,6 +10,7 @@ from multidict import CIMultiDict
 from proxy.apis.api import Api
 from proxy.budget.accounts import tightest
 from proxy.budget.room import UNSPENT
+from proxy.core.errors import CallError
 from proxy.core.json import encode
 from proxy.core.money import usd_text
 from proxy.engine.outcome import Outcome
@@ -45,6 +46,12 @@ def headers_for(outcome: Outcome, upstream: Mapping[str, str], deployment: Deplo
     return headers
 
 
+def _message(outcome: Outcome, error: CallError) -> str:
+    if outcome.caller and outcome.caller.profile.has_own(error.limit):  # the top-level key would change nothing
+        return f"{error.message} This agent has its own {error.limit}, under agents."
+    return error.message
+
+
 def stream_ending(api: Api, outcome: Outcome) -> bytes:
     """What is left to send on a stream that is open."""
     error = outcome.error
@@ -52,7 +59,7 @@ def stream_ending(api: Api, outcome: Outcome) -> bytes:
         return outcome.body
     if isinstance(error, Failure):
         return outcome.body + (error.events or api.error_event(error.code, error.message, error.original))
-    return outcome.body + api.error_event(error.code, error.message)
+    return outcome.body + api.error_event(error.code, _message(outcome, error))
 
 
 def whole_response(api: Api, outcome: Outcome, status: int = 200) -> web.Response:
@@ -62,7 +69,7 @@ def whole_response(api: Api, outcome: Outcome, status: int = 200) -> web.Respons
     else:
         failure = error if isinstance(error, Failure) else None
         status, headers = error.status, headers_for(outcome, failure.headers if failure else {}, None)
-        body = (failure and failure.body) or encode(api.error_body(status, error.code, error.message))
+        body = (failure and failure.body) or encode(api.error_body(status, error.code, _message(outcome, error)))
         headers["Content-Type"] = "application/json"
         if failure and failure.events:  # agents act on such an error only in the form in which providers send it
             status, body, headers["Content-Type"] = 200, failure.events, "text/event-stream"

@@ -31,6 +31,16 @@ async def test_a_cap_of_its_own_or_the_callers(start, provider):
     assert row["max_usd"] == 1.031
 
 
+@pytest.mark.parametrize("limit", ["max_usd: 0.03", "max_steps: 2"])
+async def test_a_stop_says_when_the_limit_is_the_agents_own(start, provider, limit):
+    own = f"conversation: {{{limit}}}"
+    proxy = await start(f"{{loops: {{enabled: false}}, {own}, agents: {{own: {{{own}}}, heir: {{}}}}}}")
+    for name in ("own", "heir"):
+        agent = Fleet([proxy], provider).agent(f"Read {name}.", path=f"/agents/{name}/v1/chat/completions")
+        said = (await agent.run(COSTLY))[-1].raw.decode()
+        assert (f"has its own conversation.{limit.partition(':')[0]}, under agents" in said) == (name == "own")
+
+
 async def test_a_shared_budget_that_others_spend_an_operator_raises_or_a_month_renews(start, provider, clock, tmp_path):
     proxy = await start(POLICY | {"conversation": {"idle_expiry": "60d"}})
     agent = Fleet([proxy], provider).agent("Read.", id="one", **as_customer("acme"))

@@ -20,6 +20,9 @@ async def test_init_and_check(tmp_path):
     assert (await loopfuse(tmp_path, "init", "strict-react"))[0] == 0
     assert "exists already" in (await loopfuse(tmp_path, "init"))[2]
     assert "$0.02, 10 steps, 3m, 1,000 output tokens a call" in (await loopfuse(tmp_path, "check", "loopfuse.yaml"))[1]
+    (tmp_path / "agents.yaml").write_text("agents: {own: {conversation: {max_usd: 1}}, heir: {}}")
+    checked = (await loopfuse(tmp_path, "check", "agents.yaml"))[1]
+    assert ("for own: $1.00, 250 steps" in checked, "for heir" in checked) == (True, False)
     (tmp_path / "bad.yaml").write_text("loops:\n  enable: yes\n")
     assert await loopfuse(tmp_path, "check", "bad.yaml") == (
         1,
