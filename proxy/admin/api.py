@@ -122,8 +122,9 @@ class Admin:
         return {"budgets": await budgets.budget_uses(self._ledger, self._runtime.settings)}
 
     async def account(self, request: web.Request) -> Json:
-        read.check_known(request.query, ["agent"])
-        name, holder, now = request.match_info["name"], request.match_info.get("value", ""), self._ledger.now()
+        read.check_known(request.query, ["agent", "value"])
+        name, now = request.match_info["name"], self._ledger.now()
+        holder = request.match_info.get("value") or request.query.get("value", "")  # browsers can't put `..` in a path
         cap = budgets.find_account(self._runtime.settings, name, request.query.get("agent"), holder, now)
         if request.method != "GET":
             most = read.amount(await request.read(), "max_usd") if request.method == "PUT" else None

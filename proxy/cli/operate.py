@@ -9,6 +9,7 @@ import click
 from proxy.cli import options
 from proxy.cli.remote import NotFound, Remote, in_path, money, print_json, print_table, printable, remote_command
 from proxy.cli.threads import tree_lines
+from proxy.core.tags import CUSTOMER
 from proxy.runs.conversation import ACTIVE_SECONDS
 
 
@@ -83,12 +84,13 @@ def about(remote: Remote, method: str, id: str, action: str = "", body: object =
         return remote.ask(method, f"conversations/{in_path(id)}{action}", body)
     except NotFound:
         found, id = remote.ask("GET", "conversations", q=id, limit=500)["conversations"], id.removeprefix("#")
-        matches = [c["id"] for c in found if c["label"] == id or (len(id) >= 4 and c["id"].startswith(id))]
+        matches = [c for c in found if c["label"] == id or (len(id) >= 4 and c["id"].startswith(id))]
     if len(matches) > 1:
-        raise click.ClickException(f"that could be any of {', '.join(matches[:10])}")
+        choices = [f"\n  {c['id']}  {c['agent']}  {printable(c['tags'].get(CUSTOMER, ''))}" for c in matches[:10]]
+        raise click.ClickException(f"that could be any of{''.join(choices)}")
     if not matches:
         raise click.ClickException("there is no such conversation; `loopfuse ps --all --json` gives whole ids")
-    return remote.ask(method, f"conversations/{matches[0]}{action}", body)
+    return remote.ask(method, f"conversations/{matches[0]['id']}{action}", body)
 
 
 @remote_command

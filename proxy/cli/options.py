@@ -21,7 +21,7 @@ def _parsed_by(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Pa
         try:
             return None if value is None else parse(value)
         except ValueError as error:
-            raise click.BadParameter(str(error)) from None
+            raise click.BadParameter(str(error).partition("; to turn")[0]) from None  # only a policy takes null
 
     return callback
 

@@ -78,7 +78,7 @@ class Alerts:
             self._raise(settings, "stop", error.stop.cap or this_stop, text, details)
 
     def breaker_open(self, settings: Settings, upstream: str, model: str) -> None:
-        text = f"The breaker for {model} on upstream {upstream} is open; calls go to its fallbacks."
+        text = f"The breaker for {model} on upstream {upstream} is open; calls go elsewhere if they can."
         self._log.say("warning", text)
         details = {"upstream": upstream, "model": model}
         self._raise(settings, "breaker_open", f"{upstream} {model}", text, details, _QUIET_SECONDS)

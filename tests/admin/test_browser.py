@@ -209,6 +209,11 @@ async def test_costs_by_customer_their_csv_and_raising_a_cap(replicas, provider,
     await page.keyboard.press("Enter")
     await expect(page.locator("#budgets")).to_contain_text("Müller/Söhneown cap")
     assert (await proxies[-1].chat(**as_customer("Müller/Söhne"))).status == 400
+    await page.locator("#account [name=of]").fill("..")
+    await page.get_by_label("Its own cap").fill("0")
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#account-said")).to_contain_text(".. has spent")
+    assert (await proxies[-1].chat(**as_customer(".."))).status == 400
     assert await page.locator("main img").count() == 0
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from proxy.server.reload import Reloader
 from tests.support.customers import POLICY, as_customer
-from tests.support.proxies import TOKEN, loopfuse, policy_text
+from tests.support.proxies import TOKEN, loopfuse, policy_text, until
 
 VARIABLES = {"PROVIDER_KEY": "sk-provider", "OLD": "lf-old"}
 NEW = {"sha256": hashlib.sha256(b"lf-new").hexdigest()}
@@ -35,10 +35,12 @@ async def test_rotation_drops_no_call_and_keeps_the_conversation_and_its_spend(s
     proxy = await start({"agents": {"a": {"key_env": "OLD"}}}, VARIABLES)
     provider.go.clear()
     in_flight = asyncio.create_task(proxy.chat(key="lf-old", id="one"))
+    await until(lambda: provider.open == 1)
     await reload(proxy, {"agents": {"a": {"keys": [{"env": "OLD", "expires": "2026-12-26"}, NEW]}}})
     provider.go.set()
+    answers = [await in_flight]
     clock.time = 12 * 3600 - 1
-    answers = [await in_flight, await proxy.chat(key="lf-old", id="one"), await proxy.chat(key="lf-new", id="one")]
+    answers += [await proxy.chat(key="lf-old", id="one"), await proxy.chat(key="lf-new", id="one")]
     assert {(answer.status, answer.conversation) for answer in answers} == {(200, answers[0].conversation)}
     assert round(await proxy.metric("budget_spent_usd") * 1e9) == provider.bill
     clock.time += 1
@@ -80,3 +82,10 @@ async def test_the_viewer_token_reads_and_changes_nothing(serve, tmp_path):
     assert [line.split()[2::2][:2] for line in listed[1:]] == [["acme", "$0.50"], ["..", "$7.00"]]
     same = {"LOOPFUSE_VIEWER_TOKEN": "x", "LOOPFUSE_ADMIN_TOKEN": "x"}
     assert "of its own" in (await loopfuse(tmp_path, "serve", "--port", "0", "--upstream", proxy.url, **same))[2]
+
+
+async def test_a_name_that_customers_share_is_shown_with_each_customer(start, tmp_path):
+    proxy = await start(POLICY)
+    ids = [(await proxy.chat(id="chat-1", **as_customer(name))).conversation for name in ("acme", "bolt")]
+    status, _, err = await loopfuse(tmp_path, "show", "chat-1", "--url", proxy.url, LOOPFUSE_ADMIN_TOKEN=TOKEN)
+    assert (status, f"{ids[0]}  default  acme" in err, f"{ids[1]}  default  bolt" in err) == (1, True, True)

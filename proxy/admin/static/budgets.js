@@ -55,7 +55,7 @@ async function account(method) {
   try {
     const body = method === "PUT" ? { max_usd: amountIn(fields.cap) } : undefined;
     if (body && !body.max_usd) throw new Error("Write the new cap first, like 50.");
-    const found = await ask(`budgets/${name}/${encodeURIComponent(fields.of.value)}?${query({ agent })}`, method, body);
+    const found = await ask(`budgets/${name}?${query({ agent, value: fields.of.value })}`, method, body);
     const whose = found.is_overridden ? "It has a cap of its own." : "It has the policy's cap.";
     say("account-said", `${holder({ ...found, agent }, found.of)} has spent ${ofCap(found.spent_usd, found.max_usd)} ${during(found.window)}. ${whose}`, "good");
     fields.cap.value = "";
