@@ -83,11 +83,14 @@ async def test_capping_a_coding_agent(reader):
     assert "Resumed" in reader.printed["resume"]
 
 
-async def test_a_chatbot_with_a_budget_for_each_customer(reader, provider):
+async def test_a_chatbot_with_a_budget_for_each_customer(reader, provider, capfd):
     await reader.follow(GUIDES[1], lambda proxy: asyncio.sleep(0))
     assert provider.seen[0].headers["Authorization"] == "Bearer sk-provider"
     assert re.search(r"Müller & Söhne +\$0.0\d+ +\$50.00", reader.printed["budget"])
     assert reader.printed["report"].splitlines()[1].startswith("Müller & Söhne,gpt-6-luna,1,")
+    await reader.type(["budget", "free-plan", "Müller & Söhne", "--max-usd", "0"], None)
+    await reader.follow(re.search(r"```python.*?```", GUIDES[1], re.DOTALL)[0], None)
+    assert capfd.readouterr().out == "You have used this month's allowance.\n"
 
 
 async def test_rolling_out(reader, provider):
