@@ -9,7 +9,7 @@ from multidict import MultiMapping
 from proxy.core.errors import bad_request
 from proxy.core.json import parse_request
 from proxy.core.money import nanousd
-from proxy.policy.values import parse_usd
+from proxy.policy.values import parse_usd, without_null_advice
 
 Parameters = MultiMapping[str]
 
@@ -55,4 +55,4 @@ def amount(body: bytes, field: str) -> int | None:
             raise ValueError("it is the only field here")
         return None if fields.get(field) is None else nanousd(parse_usd(fields[field]))
     except ValueError as error:
-        raise bad_request(f"{field}: {str(error).partition('; to turn')[0]}.") from None
+        raise bad_request(f"{field}: {without_null_advice(error)}.") from None

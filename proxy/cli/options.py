@@ -21,7 +21,9 @@ def _parsed_by(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Pa
         try:
             return None if value is None else parse(value)
         except ValueError as error:
-            raise click.BadParameter(str(error).partition("; to turn")[0]) from None  # only a policy takes null
+            from proxy.policy.values import without_null_advice
+
+            raise click.BadParameter(without_null_advice(error)) from None
 
     return callback
 

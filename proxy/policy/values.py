@@ -36,6 +36,11 @@ def _tidy(value: object, example: str) -> str:
     return text
 
 
+def without_null_advice(error: ValueError) -> str:
+    """For a flag or the admin API, where null turns nothing off."""
+    return str(error).partition("; to turn")[0]
+
+
 def parse_usd(value: object) -> Decimal:
     match = re.fullmatch(rf"(?:us\$|usd|\$)?({_NUMBER})(k?)(?:usd|\$)?", _tidy(value, "0.50"))
     if not match:
