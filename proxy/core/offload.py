@@ -9,6 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from msgspec import Struct
 
+from proxy.core.waves import Waves
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -32,19 +34,16 @@ class Lockstep:
 
     def __init__(self) -> None:
         self._jobs: list[_Job] = []
-        self._arrivals = 0  # in this turn of the event loop
+        self._requests = Waves()
+        self._replies = Waves()
 
     async def join_if_busy(self) -> None:
-        """Has the current call keep in step with others, if any arrive in the same turn. Alone, it would only wait."""
-        self._arrivals += 1
-        is_busy = self._arrivals > 1
-        if not is_busy:
-            try:
-                await asyncio.sleep(0)
-                is_busy = self._arrivals > 1
-            finally:
-                self._arrivals = 0
+        """Has the current call keep in step with others, if its wave has any. Alone, it would only wait."""
+        is_busy = await self._requests.next_wave()
         _joined.set(self if is_busy else None)
+
+    async def regroup(self) -> None:
+        await self._replies.next_wave()
 
     def run_soon(self, work: Staged[T]) -> asyncio.Future[T]:
         loop = asyncio.get_running_loop()
@@ -82,6 +81,12 @@ async def next_stage() -> None:
     """Lets the calls that this one keeps in step with come as far as it has."""
     if _joined.get():
         await asyncio.sleep(0)
+
+
+async def regroup() -> None:
+    """Replies come at any time, so a call that kept in step joins a new wave for its last stages."""
+    if lockstep := _joined.get():
+        await lockstep.regroup()
 
 
 def at_once(work: Staged[T]) -> T:

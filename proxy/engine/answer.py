@@ -12,7 +12,7 @@ from proxy.apis.api import ConversationApi
 from proxy.core.actions import GuardAction
 from proxy.core.chat import Reply, Usage
 from proxy.core.errors import Refusal
-from proxy.core.offload import next_stage
+from proxy.core.offload import regroup
 from proxy.engine.attempts.question import Question
 from proxy.engine.call import Call
 from proxy.engine.last_answers import with_last_answer
@@ -73,10 +73,11 @@ async def _enforced(call: Call, outcome: Outcome) -> Outcome:
     outcome = await call.ask(question, outcome)
     if not outcome.reply or not isinstance(request.api, ConversationApi):
         return outcome
-    await next_stage()
+    was_relayed = run.request.stream and not question.is_read_whole
+    if not was_relayed:  # a client may already be acting on a stream, whose save therefore can't wait
+        await regroup()
     review = _review(call, outcome, outcome.reply, request.api)
     outcome = outcome.found(review.findings)
-    was_relayed = run.request.stream and not question.is_read_whole
     if was_relayed:  # so it can only be ended with an error
         return outcome.refused(review.refusal) if review.refusal else outcome
     if review.reask:

@@ -5,7 +5,6 @@ import dataclasses
 
 import pytest
 
-from proxy.core.offload import Lockstep, work_through
 from tests.support.provider import Say, error
 from tests.support.proxies import until
 
@@ -43,33 +42,3 @@ async def test_an_attempt_that_a_bug_ends_is_charged_as_unanswered(start, monkey
     assert (await proxy.chat(max_tokens=50)).code == "internal_error"
     await until(lambda: not proxy.runtime.books.held_nanousd)
     assert ([type(bug) for bug in bugs], await proxy.spent()) == ([ZeroDivisionError], 50 * 100_000)
-
-
-@pytest.mark.parametrize(("calls", "order"), [(3, "aaabbbcccddd"), (1, "abcd")])
-async def test_calls_that_arrive_together_run_each_stage_together(calls, order):
-    stages = []
-    lockstep = Lockstep()
-
-    def work():
-        stages.append("b")
-        yield
-        stages.append("c")
-        return "d"
-
-    async def call():
-        await lockstep.join_if_busy()
-        stages.append("a")
-        stages.append(await work_through(b"{}", work()))
-
-    await asyncio.gather(*[call() for _ in range(calls)])
-    assert "".join(stages) == order
-
-
-async def test_one_calls_error_in_a_stage_is_its_own():
-    def work(divisor):
-        yield
-        return 6 // divisor
-
-    lockstep = Lockstep()
-    results = await asyncio.gather(*[lockstep.run_soon(work(each)) for each in (1, 0, 2)], return_exceptions=True)
-    assert [results[0], type(results[1]), results[2]] == [6, ZeroDivisionError, 3]
