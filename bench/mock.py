@@ -16,6 +16,12 @@ _REPLY = _HEAD % b"" + (
     b'{"index":0,"finish_reason":"tool_calls","message":{"role":"assistant","content":null,"tool_calls":[{"id":"call_%s",'
     b'"type":"function","function":{"name":"read","arguments":"{\\"path\\": \\"%s\\"}"}}]}}],"usage":%s}'
 )
+_OTHER_REPLIES = {  # by path. They are not billed
+    b"/v1/messages": b'{"type":"message","role":"assistant","content":[{"type":"text","text":"Done."}],'
+    b'"stop_reason":"end_turn","usage":{"input_tokens":1,"output_tokens":1}}',
+    b"/v1/responses": b'{"id":"resp_1","status":"completed","output":[{"type":"message","role":"assistant",'
+    b'"content":[{"type":"output_text","text":"Done."}]}],"usage":{"input_tokens":1,"output_tokens":1}}',
+}
 _CHUNK = b"data: " + _HEAD % b".chunk" + b'{"index":0,"delta":{"content":"%s "},"finish_reason":%s}]}\n\n'
 _END = b"data: " + _HEAD % b".chunk" + b'],"usage":%s}\n\ndata: [DONE]\n\n'
 
@@ -31,6 +37,7 @@ class Mock(asyncio.Protocol):
         if not self.needed and (end := self.buffer.find(b"\r\n\r\n")) >= 0:
             length = re.search(rb"(?i)content-length: *(\d+)", self.buffer[:end])
             self.size = int(length[1]) if length else 0
+            self.path = bytes(self.buffer[:end].split(b" ", 2)[1])
             self.needed = end + 4 + self.size
         if self.needed and len(self.buffer) >= self.needed:
             orders = _ORDERS.findall(self.buffer, max(0, self.needed - 1500))
@@ -50,6 +57,8 @@ class Mock(asyncio.Protocol):
         )
 
     def answer(self, nonce: bytes, chunks: bytes, seconds: bytes) -> None:
+        if reply := _OTHER_REPLIES.get(self.path):
+            return self.send(200, reply)
         if nonce.startswith((b"fail", b"limit")) and os.urandom(1) < b"\x80":
             status = 500 if nonce.startswith(b"fail") else 429
             return self.send(status, b'{"error":{"message":"trouble"}}', b"retry-after-ms: 1\r\n")
