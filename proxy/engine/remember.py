@@ -3,6 +3,7 @@
 A call sends only its own changes, so calls that run side by side never undo each other's.
 """
 
+import math
 from contextlib import suppress
 from functools import partial
 
@@ -24,6 +25,7 @@ from proxy.engine.outcome import Outcome
 from proxy.engine.services import Services
 from proxy.guards import stops
 from proxy.guards.guard import Ending, Memory, Served
+from proxy.guards.standing import takes_up_finished_work
 from proxy.guards.tool_calls import is_final
 from proxy.guards.verdict import Run, Verdict
 from proxy.ledger.contract import CallEnd, Change, Counter, Ledger, LedgerUnavailable, Moment, Save
@@ -39,6 +41,10 @@ def announce(services: Services, run: Run, verdict: Verdict) -> None:
     parts = changed_parts(run.shared, verdict.shared)
     if (parts or run.new_tags) and not run.is_unrecorded:
         change = Change(moment=_moment(run, verdict), parts=parts, tags=run.new_tags)
+        if takes_up_finished_work(run, verdict):
+            # The call's own end must win, even if it reaches the ledger first.
+            just_before = replace(change.moment, at=math.nextafter(run.now, -math.inf))
+            change = replace(change, moment=just_before, status="running")
         save = Save(run.conversation.id, run.conversation, change=change)
         if run.caller.claim and run.caller.is_unproven:
             run.caller.claim.put_off.append(partial(services.books.save, save))

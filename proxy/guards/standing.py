@@ -17,6 +17,12 @@ def speaks_for_conversation(run: Run, verdict: Verdict) -> bool:
     return not (run.is_sub_agent or run.is_restart or (is_one_call and not run.is_new))
 
 
+def takes_up_finished_work(run: Run, verdict: Verdict) -> bool:
+    """Whether this call starts another run in a conversation that had finished."""
+    starts_a_run = verdict.shared.limits.starts != run.shared.limits.starts
+    return run.conversation.status == "finished" and starts_a_run and speaks_for_conversation(run, verdict)
+
+
 def _on_request(run: Run, verdict: Verdict) -> Verdict:
     if run.has_unknown_customer:
         verdict = verdict.found("unknown_customer")

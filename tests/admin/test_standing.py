@@ -1,11 +1,13 @@
 """A conversation's status and cap are what its next call meets."""
 
+import asyncio
+
 import pytest
 
 from tests.support.customers import POLICY, as_customer
 from tests.support.fleet import STUCK, Fleet, word
-from tests.support.provider import Say, call
-from tests.support.proxies import TOKEN, loopfuse
+from tests.support.provider import Say, call, error
+from tests.support.proxies import TOKEN, loopfuse, until
 
 pytestmark = pytest.mark.parametrize("store", ["sqlite", "redis"])
 COSTLY = Say("", call("look").calls, tokens=700)
@@ -59,6 +61,65 @@ async def test_a_shared_budget_that_others_spend_an_operator_raises_or_a_month_r
         await agree(proxy, agent, status)
     clock.time = 7 * 86400
     await agree(proxy, agent, "running")
+
+
+async def finished_chat(proxy, provider):
+    chat = Fleet([proxy], provider).agent("Say hello.", id="one", max_tokens=1000)
+    await chat.step(Say("Hello.", tokens=1000))
+    assert (await shown(proxy))["status"] == "finished"
+    return chat
+
+
+async def shown(proxy):
+    await proxy.runtime.flush_history()
+    (row,) = (await proxy.admin("conversations?q=one"))["conversations"]
+    return row
+
+
+async def test_a_finished_chat_runs_from_its_next_message_until_that_is_answered(start, provider):
+    proxy = await start()
+    chat = await finished_chat(proxy, provider)
+    may_answer = asyncio.Event()
+
+    async def slowly(seen):
+        await may_answer.wait()
+        return Say("Goodbye.")
+
+    reply = asyncio.create_task(chat.hear("Now say goodbye.", slowly))
+    await until(lambda: len(provider.seen) == 2)
+    assert (await shown(proxy))["status"] == "running"
+    may_answer.set()
+    assert ((await reply).status, (await shown(proxy))["status"]) == (200, "finished")
+
+
+async def test_a_chat_whose_next_message_failed_has_not_finished(start, provider):
+    proxy = await start()
+    chat = await finished_chat(proxy, provider)
+    await chat.hear("Now say goodbye.", error(400))
+    await proxy.idle()
+    row = await shown(proxy)
+    assert (row["status"], row["has_finished"], row["last_error"]["status"]) == ("running", False, 400)
+
+
+async def test_a_chat_whose_next_message_waited_through_a_restart_has_not_finished(start, provider):
+    policy = "{on_stop: ask, conversation: {max_usd: 0.045}}"
+    proxy = await start(policy)
+    chat = await finished_chat(proxy, provider)
+    reply = asyncio.create_task(chat.hear("Now say goodbye."))
+    await until(lambda: len(proxy.runtime.services.waiting_room) == 1)
+    await proxy.runtime.drain(3600)
+    assert (await reply).code == "shutting_down"
+    row = await shown(await start(policy))
+    assert (row["has_finished"], row["last_error"] or row["code"]) == (False, "budget_exceeded")
+
+
+async def test_a_next_message_that_is_stopped_at_once_leaves_its_stop(start, provider):
+    proxy = await start()
+    chat = await finished_chat(proxy, provider)
+    chat.request["headers"] = {"x-loopfuse-max-usd": "0.04"}
+    code = (await chat.hear("Now say goodbye.")).code
+    await proxy.idle()
+    assert (code, (await shown(proxy))["code"]) == ("budget_exceeded", "budget_exceeded")
 
 
 async def test_a_paused_agent(start, provider, tmp_path):
