@@ -129,3 +129,28 @@ async def test_an_address_opens_only_the_conversation_that_it_names(start, page,
     await expect(page.locator("#detail h2")).to_have_text("job-1")
     await expect(page.locator("#conversations tbody a")).to_have_text(["job-1", "job-10"])
     await expect(page.locator("#conversations time")).to_have_text(["4 min ago", "2 min ago"])
+
+
+async def test_each_tab_leads_back_to_its_filters_and_the_present_one_clears_them(start, page):
+    proxy = await start(POLICY)
+    for name in ("report", "chat"):
+        await proxy.chat(id=name)
+    await visit(page, [proxy], "q=report")
+    listed = page.locator("#conversations tbody a")
+    period = page.get_by_label("Period")
+
+    async def choose(name):
+        tab = page.locator("nav").get_by_role("link", name=name)
+        await tab.click()
+        await expect(tab).to_have_attribute("aria-current", "page")
+
+    await expect(listed).to_have_text(["report"])
+    await choose("Costs")
+    await period.select_option(label="Last month")
+    await choose("Conversations")
+    assert page.url.endswith("#q=report")
+    await choose("Costs")
+    await expect(period.locator("option:checked")).to_have_text("Last month")
+    await choose("Conversations")
+    await choose("Conversations")
+    await expect(listed).to_have_count(2)

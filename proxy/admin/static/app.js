@@ -1,6 +1,6 @@
 // Signing in, choosing a view, and keeping it fresh.
 
-import { address } from "./address.js";
+import { address, query } from "./address.js";
 import { ask, insist, token, unsent } from "./admin.js";
 import { showBudgets } from "./budgets.js";
 import { showConversation } from "./conversation.js";
@@ -15,6 +15,7 @@ const REFRESH_MS = 2000;
 const WRONG_TOKEN = "That is not this proxy's admin token.";
 const VIEWS = { "": [showOverview, showListing, showConversation], costs: [showCosts], budgets: [showBudgets], keys: [showKeys] };
 const main = document.querySelector("main");
+const lastAddresses = new Map(); // by view
 let refreshes = 0;
 let freshAt = null;
 
@@ -23,6 +24,7 @@ async function refresh(hasMoved = false) {
   const mine = ++refreshes;
   const isLatest = () => mine === refreshes;
   const view = Object.hasOwn(VIEWS, address().view ?? "") ? address().view ?? "" : "";
+  lastAddresses.set(view, location.hash);
   $("sign-in").hidden = Boolean(token.get());
   if (!token.get()) {
     showTrouble(null);
@@ -34,7 +36,7 @@ async function refresh(hasMoved = false) {
     if (!isLatest()) return;
     showSignedIn(true);
     for (const each of main.querySelectorAll("[data-view]")) each.hidden = each.dataset.view !== view;
-    for (const each of document.querySelectorAll("nav a")) each.ariaCurrent = each.dataset.view === view ? "page" : null;
+    showTabs(view);
     $("mode").hidden = overview.mode !== "shadow";
     $("read-only").hidden = overview.may_change;
     main.classList.toggle("read-only", !overview.may_change);
@@ -46,6 +48,15 @@ async function refresh(hasMoved = false) {
     token.forget();
     say("token-trouble", WRONG_TOKEN);
     refresh();
+  }
+}
+
+// A tab leads back to where the user left its view. That of the present view starts it afresh.
+function showTabs(view) {
+  for (const tab of document.querySelectorAll("nav a")) {
+    const own = tab.dataset.view;
+    tab.ariaCurrent = own === view ? "page" : null;
+    tab.href = (own !== view && lastAddresses.get(own)) || `#${query({ view: own })}`;
   }
 }
 
