@@ -16,11 +16,11 @@ _REPLY = _HEAD % b"" + (
     b'{"index":0,"finish_reason":"tool_calls","message":{"role":"assistant","content":null,"tool_calls":[{"id":"call_%s",'
     b'"type":"function","function":{"name":"read","arguments":"{\\"path\\": \\"%s\\"}"}}]}}],"usage":%s}'
 )
-_OTHER_REPLIES = {  # by path. They are not billed
-    b"/v1/messages": b'{"type":"message","role":"assistant","content":[{"type":"text","text":"Done."}],'
-    b'"stop_reason":"end_turn","usage":{"input_tokens":1,"output_tokens":1}}',
-    b"/v1/responses": b'{"id":"resp_1","status":"completed","output":[{"type":"message","role":"assistant",'
-    b'"content":[{"type":"output_text","text":"Done."}]}],"usage":{"input_tokens":1,"output_tokens":1}}',
+_OTHER_REPLIES = {  # by path
+    b"/v1/messages": b'{"type":"message","role":"assistant","stop_reason":"tool_use","content":[{"type":"tool_use",'
+    b'"id":"toolu_%s","name":"read","input":{"path":"%s"}}],"usage":{"input_tokens":%d,"output_tokens":%d}}',
+    b"/v1/responses": b'{"status":"completed","output":[{"type":"function_call","call_id":"call_%s","name":"read",'
+    b'"arguments":"{\\"path\\": \\"%s\\"}"}],"usage":{"input_tokens":%d,"output_tokens":%d}}',
 }
 _CHUNK = b"data: " + _HEAD % b".chunk" + b'{"index":0,"delta":{"content":"%s "},"finish_reason":%s}]}\n\n'
 _END = b"data: " + _HEAD % b".chunk" + b'],"usage":%s}\n\ndata: [DONE]\n\n'
@@ -48,24 +48,32 @@ class Mock(asyncio.Protocol):
         head = b"HTTP/1.1 %d X\r\nContent-Type: application/json\r\nContent-Length: %d\r\n%s\r\n"
         self.transport.write(head % (status, len(body), headers) + body)
 
+    @property
+    def tokens_in(self) -> int:
+        return min(self.size // 4, 500_000)
+
     def usage(self, tokens_out: int) -> bytes:
-        tokens_in = min(self.size // 4, 500_000)
+        tokens_in = self.tokens_in
         return b'{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}' % (
             tokens_in,
             tokens_out,
             tokens_in + tokens_out,
         )
 
+    def reply(self, nonce: bytes) -> bytes:
+        call_id = os.urandom(12).hex().encode()
+        if shape := _OTHER_REPLIES.get(self.path):
+            return shape % (call_id, nonce, self.tokens_in, TOKENS_OUT)
+        return _REPLY % (call_id, nonce, self.usage(TOKENS_OUT))
+
     def answer(self, nonce: bytes, chunks: bytes, seconds: bytes) -> None:
-        if reply := _OTHER_REPLIES.get(self.path):
-            return self.send(200, reply)
         if nonce.startswith((b"fail", b"limit")) and os.urandom(1) < b"\x80":
             status = 500 if nonce.startswith(b"fail") else 429
             return self.send(status, b'{"error":{"message":"trouble"}}', b"retry-after-ms: 1\r\n")
-        Mock.bills[nonce.startswith((b"cut", b"leave"))] += min(self.size // 4, 500_000) * NANOUSD_IN
+        Mock.bills[nonce.startswith((b"cut", b"leave"))] += self.tokens_in * NANOUSD_IN
         if not chunks:
             Mock.bills[nonce.startswith((b"cut", b"leave"))] += TOKENS_OUT * NANOUSD_OUT
-            return self.send(200, _REPLY % (os.urandom(12).hex().encode(), nonce, self.usage(TOKENS_OUT)))
+            return self.send(200, self.reply(nonce))
         self.transport.write(
             b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
         )
