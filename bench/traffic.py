@@ -53,9 +53,7 @@ class Conversation:
         self.step, self.nonce = 0, self.fault + nonce()
         self.task = self.nonce
         opening = [{"role": "system", "content": "You fix bugs."}, {"role": "user", "content": f"Fix #{self.nonce}#"}]
-        self.start = bytearray(
-            json.dumps({"model": self.model, "messages": opening}, separators=(",", ":"))[:-2].encode()
-        )
+        self.start = bytearray(_compact({"model": self.model, "messages": opening})[:-2])
 
     def add(self, call: dict[str, object]) -> None:
         self.step, self.nonce = self.step + 1, nonce()
@@ -65,7 +63,7 @@ class Conversation:
             "content": tool_result(self.size.result_chars, f"#{self.nonce}#"),
         }
         turns = [{"role": "assistant", "content": None, "tool_calls": [call]}, result]
-        self.start += b"," + json.dumps(turns, separators=(",", ":"))[1:-1].encode()
+        self.start += b"," + _compact(turns)[1:-1]
 
     def body(self, more: bytes = b"") -> bytes:
         return b'%s],"tools":%s%s}' % (self.start, _TOOLS_JSON, more)

@@ -2,9 +2,8 @@
 
 import asyncio
 from collections.abc import Sequence
-from urllib.parse import unquote
 
-from proxy.budget.accounts import Cap, budget_cap, budget_prefix, override_prefix, with_overrides
+from proxy.budget.accounts import Cap, budget_cap, budget_prefix, holder_in, override_prefix, with_overrides
 from proxy.budget.outage_share import outage_tally
 from proxy.budget.windows import window_of
 from proxy.core.errors import Refusal, bad_request
@@ -79,7 +78,7 @@ async def budget_uses(ledger: Ledger, settings: Settings, text: str = "", most: 
 def _holders(accounts: Sequence[str], text: str) -> list[str]:
     """Whose these accounts are, if their name holds the text. A name that is the whole text comes first."""
     wanted = folded(text)
-    holders = [unquote(name.rpartition("/")[2]) for name in accounts]
+    holders = list(map(holder_in, accounts))
     if not wanted:
         return holders
     return sorted([each for each in holders if wanted in folded(each)], key=lambda each: folded(each) != wanted)

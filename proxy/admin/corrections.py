@@ -9,9 +9,9 @@ from proxy.budget.outage_share import outage_tally
 from proxy.core.errors import Refusal
 from proxy.core.json import Json, encode
 from proxy.core.money import NANO
-from proxy.core.tags import escaped, tags_from
+from proxy.core.tags import escaped
 from proxy.ledger.contract import MOST_CALLS, Ledger, Rewrite, Settlement
-from proxy.ledger.sums import Figures, day_sheet, rows_of_group
+from proxy.ledger.sums import Figures, day_sheet, rows_of_group, tags_of_group
 from proxy.observe.estimates import TAG_ACCOUNT, Estimate
 from proxy.observe.record import CallRecord
 from proxy.runs.mark_keys import digest
@@ -106,7 +106,7 @@ async def _group_of(ledger: Ledger, estimate: Estimate) -> str:
 
 
 async def _account_changes(ledger: Ledger, estimate: Estimate, group: str, change: int) -> dict[str, int]:
-    tags = tags_from(group.rpartition("\t")[2])
+    tags = tags_of_group(group)
     changes = {}
     for stored_name in estimate.accounts:
         of_tag = TAG_ACCOUNT.search(stored_name)

@@ -14,12 +14,11 @@ from proxy.core.clock import NEVER
 from proxy.core.errors import Refusal, bad_request
 from proxy.core.json import Json, parse_request
 from proxy.core.money import NANO
-from proxy.core.tags import CUSTOMER, KEY, LONGEST_VALUE, MOST_TAGS, Tags, tags_from
+from proxy.core.tags import CUSTOMER, KEY, LONGEST_VALUE, MOST_TAGS, Tags
 from proxy.ledger.contract import Ledger
 from proxy.ledger.issued_keys import IssuedKey, issued_key_from, save_keys
 from proxy.ledger.keyring import Keyring
-from proxy.ledger.sums import month_of
-from proxy.policy.changes import KEY_ID_LENGTH
+from proxy.ledger.sums import month_of, tags_of_group
 from proxy.policy.load import REPORT_WORDS
 from proxy.policy.settings import Settings, key_digest, new_key
 
@@ -62,7 +61,7 @@ class Keys:
         async with self._audit.change(who, "key_new", _target(key), None, _described(key, now)):
             await save_keys(self._ledger.journals, [key])
         await self._keyring.poll()
-        return {"key": made} | _row(key, now) | {"older_live_keys": [_id(each) for each in older]}
+        return {"key": made} | _row(key, now) | {"older_live_keys": [each.short_id for each in older]}
 
     async def listing(self, parameters: read.Parameters) -> Json:
         """By name, and a name's newest first."""
@@ -92,14 +91,14 @@ class Keys:
         spent: Counter[str] = Counter()
         async for rows in self._ledger.sums(month_of(day_name(self._ledger.now())), f",{KEY}="):
             for group, figures in rows:
-                spent[tags_from(group.rpartition("\t")[2]).get(KEY, "")] += figures.nanousd
+                spent[tags_of_group(group).get(KEY, "")] += figures.nanousd
         return spent
 
     async def revoke(self, who: str, name: str, parameters: read.Parameters) -> Json:
         """All of a name's keys, or the one with this id."""
         read.check_known(parameters, ("id",))
         await self._keyring.refresh()
-        keys = [key for key in self._keyring.named(name) if read.one(parameters, "id", _id(key)) == _id(key)]
+        keys = [key for key in self._keyring.named(name) if read.one(parameters, "id", key.short_id) == key.short_id]
         if not keys:
             raise Refusal("not_found", "No such key was issued. The policy's own keys are removed there.", status=404)
         now = self._ledger.now()
@@ -109,7 +108,7 @@ class Keys:
                 old = {"status": key.status(now)}
                 async with self._audit.change(who, "key_revoke", _target(key), old, {"status": "revoked"}):
                     await save_keys(self._ledger.journals, [replace(key, revoked_at=now)])
-                revoked.append(_id(key))
+                revoked.append(key.short_id)
         await self._keyring.poll()
         return {"name": name, "revoked": revoked}
 
@@ -169,12 +168,8 @@ def _checked_tags(given: Mapping[str, str], settings: Settings) -> Tags:
     return tags
 
 
-def _id(key: IssuedKey) -> str:
-    return key.digest[:KEY_ID_LENGTH]
-
-
 def _target(key: IssuedKey) -> Json:
-    return {KEY: key.name, "id": _id(key)}
+    return {KEY: key.name, "id": key.short_id}
 
 
 def _described(key: IssuedKey, now: float) -> Json:
@@ -184,4 +179,4 @@ def _described(key: IssuedKey, now: float) -> Json:
 
 def _row(key: IssuedKey, now: float) -> Json:
     times = {"issued_at": key.issued_at, "revoked_at": key.revoked_at}
-    return {"name": key.name, "id": _id(key)} | _described(key, now) | times
+    return {"name": key.name, "id": key.short_id} | _described(key, now) | times

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from urllib.parse import unquote
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -90,6 +91,11 @@ def tag_suffix(tag: str, value: str) -> str:
 def key_suffix(identity: str) -> str:
     """Of every account and override of one caller."""
     return f"/key/{escaped(identity)}"
+
+
+def holder_in(name: str) -> str:
+    """Whose a budget's account or override is, from its name."""
+    return unquote(name.rpartition("/")[2])
 
 
 def budget_cap(budget: Budget, owner: str, holder: str, now: float) -> Cap:

@@ -23,7 +23,6 @@ from proxy.ledger.export_rows import Page, Source
 from proxy.ledger.issued_keys import IssuedKey, issued_key_from
 from proxy.ledger.moving import fill_ledger, open_source
 from proxy.ledger.open import ledger_path
-from proxy.policy.changes import KEY_ID_LENGTH
 
 _ledger = options.flag("ledger", metavar="PATH|redis://…", help="The ledger. Default: SQLite in your state folder.")
 _file = click.argument("file", type=click.Path(path_type=Path, dir_okay=False))
@@ -140,19 +139,15 @@ def import_(file: Path, ledger: str | None, as_json: bool) -> None:
         fill_ledger(ledger, stack.enter_context(closing(_watched(exported, contents, "Importing"))))
     keys = contents.live_keys()
     if as_json:
-        live_keys = [{"name": key.name, "id": _id(key), "agent": key.agent} for key in keys]
+        live_keys = [{"name": key.name, "id": key.short_id, "agent": key.agent} for key in keys]
         return print_json({"exported_at": exported.at, "counts": contents.counts, "live_keys": live_keys})
     click.echo(f"Imported the export of {utc(exported.at)} UTC into {_shown(ledger)}:")
     contents.echo()
     _echo_keys(keys)
 
 
-def _id(key: IssuedKey) -> str:
-    return key.digest[:KEY_ID_LENGTH]
-
-
 def _echo_keys(keys: Iterable[IssuedKey]) -> None:
-    rows = [(key.name, _id(key), key.agent, utc(key.expires_at) if key.expires_at < NEVER else "") for key in keys]
+    rows = [(key.name, key.short_id, key.agent, utc(key.expires_at) if key.expires_at < NEVER else "") for key in keys]
     if not rows:
         return click.echo("No issued key is live.")
     click.echo("\nThese keys are now live. If one was revoked after the export, revoke it again:")

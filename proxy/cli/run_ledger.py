@@ -79,8 +79,7 @@ class RunLedger:
         """Another run may have been first to ask about a shared budget, and this one's user must hear of it too."""
         seated = await self._ledger.begin_wait(call)
         if seated:
-            call = replace(call, question=replace(call.question, asked_at=seated.asked_at, until=seated.until))
-            self.waiting[call.id] = call
+            self.waiting[call.id] = call.with_times(seated.asked_at, seated.until)
         return seated
 
     async def end_wait(self, call: WaitingCall) -> None:

@@ -12,6 +12,7 @@ import click
 
 from proxy.admin import run_notes, serve_notes
 from proxy.cli.amounts import money
+from proxy.cli.terminal import printable
 
 _INPUT_SECONDS = 0.05
 _LONGEST_INPUT = 65536
@@ -21,8 +22,7 @@ _ANSWER_SECONDS = 0.5
 @click.command()
 def statusline() -> None:
     """Print one line for a coding agent's status bar: spend, cap and any question."""
-    line = "".join(each if each.isprintable() else " " for each in _status())
-    click.echo(f"loopfuse: {line}")
+    click.echo(f"loopfuse: {printable(_status())}")
 
 
 def _status() -> str:

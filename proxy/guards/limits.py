@@ -85,8 +85,7 @@ def steps_used(run: Run, verdict: Verdict) -> int:
 
 def seconds_used(shared: SharedState, now: float) -> float:
     """Of `max_duration`."""
-    seconds = now - shared.limits.started_at
-    return seconds - _seconds_waited(shared, now) if shared.waited else seconds
+    return now - shared.limits.started_at - _seconds_waited(shared, now)
 
 
 def _seconds_waited(shared: SharedState, now: float) -> float:

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct, json
-from msgspec.structs import replace
 
 from proxy.budget.outage_share import OutageShare
 from proxy.budget.room import Balance, HoldRequest
@@ -200,8 +199,7 @@ class Seated(Struct, frozen=True, kw_only=True):
 
 def waiting_call_from(body: bytes, asked_at: float, until: float) -> WaitingCall:
     """From what both stores keep of one."""
-    call = json.decode(body, type=WaitingCall)
-    return replace(call, question=replace(call.question, asked_at=asked_at, until=until))
+    return json.decode(body, type=WaitingCall).with_times(asked_at, until)
 
 
 class Query(Struct, frozen=True):

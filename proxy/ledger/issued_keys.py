@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from proxy.core.clock import NEVER
 from proxy.core.tags import Tags
 from proxy.ledger.journals import Journals, Record
+from proxy.policy.changes import KEY_ID_LENGTH
 
 
 class IssuedKey(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -23,6 +24,11 @@ class IssuedKey(Struct, frozen=True, kw_only=True, omit_defaults=True):
     expires_at: float = NEVER
     revoked_at: float | None = None
 
+    @property
+    def short_id(self) -> str:
+        """By which people know the key."""
+        return self.digest[:KEY_ID_LENGTH]
+
     def status(self, now: float) -> str:
         if self.revoked_at is not None:
             return "revoked"
@@ -35,12 +41,3 @@ issued_key_from = json.Decoder(IssuedKey).decode
 async def save_keys(journals: Journals, keys: Iterable[IssuedKey]) -> None:
     numbered = [replace(key, id=secrets.token_hex(8)) for key in keys]
     await journals.append("keys", [Record(key.id, json.encode(key)) for key in numbered])
-
-
-async def stored_keys(journals: Journals) -> list[IssuedKey]:
-    """Each as it stands now, but for those that were erased."""
-    latest: dict[str, IssuedKey] = {}
-    async for _, body in journals.walk("keys"):
-        key = issued_key_from(body)
-        latest[key.digest] = key
-    return [key for key in latest.values() if key.name]

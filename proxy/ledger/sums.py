@@ -20,6 +20,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from proxy.core.clock import NEVER
+from proxy.core.tags import Tags, tags_from
 
 TAGS_SHEET = "tags"
 MONTHS_KEPT = 13
@@ -84,6 +85,10 @@ class Group(NamedTuple):
         if self.provider_model:
             return f"{self.agent}\t{self.model}\t{self.upstream}\t{self.provider_model}\t{self.tags}"
         return f"{self.agent}\t{self.model}\t{self.upstream}\t{self.tags}"
+
+
+def tags_of_group(name: str) -> Tags:
+    return tags_from(name.rpartition("\t")[2])
 
 
 def rows_of_group(day: str, group: str) -> list[RowKey]:

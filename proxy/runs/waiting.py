@@ -1,6 +1,7 @@
 """Questions for an operator, and the calls that wait for their answers."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 MOST_WAITING = 100  # calls of one caller, over all the proxies on a ledger
 
@@ -29,3 +30,7 @@ class WaitingCall(Struct, frozen=True, kw_only=True):
     agent: str
     resumes: int  # its conversation's, when it began to wait
     question: OperatorQuestion
+
+    def with_times(self, asked_at: float, until: float) -> "WaitingCall":
+        """With its question's times as the ledger has them, from the first call that asked it."""
+        return replace(self, question=replace(self.question, asked_at=asked_at, until=until))

@@ -16,7 +16,6 @@ from proxy.ledger.contract import LedgerUnavailable
 from proxy.ledger.issued_keys import IssuedKey
 from proxy.ledger.keyring import Keyring
 from proxy.policy.caller import Caller
-from proxy.policy.changes import KEY_ID_LENGTH
 from proxy.policy.settings import AgentKey, Settings, key_digest
 from proxy.runs import tags
 
@@ -91,9 +90,8 @@ def _with_listed_key(key: str, listed: AgentKey, settings: Settings, now: float)
 def _with_issued_key(key: str, issued: IssuedKey, settings: Settings, now: float) -> Caller:
     profile = settings.issuing_agents.get(issued.agent)
     status = issued.status(now)
-    id = issued.digest[:KEY_ID_LENGTH]
     if status != "live" or profile is None:
         why = _WHY.get(status, "This key's agent no longer takes issued keys.")
-        raise KeyRefused(why, key_name=issued.name, key_id=id)
+        raise KeyRefused(why, key_name=issued.name, key_id=issued.short_id)
     tags = {**issued.tags, KEY: issued.name}
-    return Caller(settings, profile, key, is_verified=True, key_tags=tags, key_name=issued.name, key_id=id)
+    return Caller(settings, profile, key, is_verified=True, key_tags=tags, key_name=issued.name, key_id=issued.short_id)

@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from urllib.parse import unquote
 
 from prometheus_client import Metric, generate_latest
 
 from proxy.admin.budgets import account_rows, budget_uses
-from proxy.budget.accounts import budget_cap, budget_prefix
+from proxy.budget.accounts import budget_cap, budget_prefix, holder_in
 from proxy.core.json import Json
 from proxy.ledger.contract import Ledger, LedgerUnavailable
 from proxy.observe.gauges import gauges
@@ -73,6 +72,6 @@ async def _next_spender(ledger: Ledger, budget: Budget, owner: str, listed: list
     now = ledger.now()
     known = {account["of"] for account in listed}
     names = await ledger.account_names(budget_prefix(budget, owner, now), len(known) + 1)
-    holders = [unquote(name.rpartition("/")[2]) for name in names]
+    holders = list(map(holder_in, names))
     caps = [budget_cap(budget, owner, holder, now) for holder in holders if holder not in known]
     return await account_rows(ledger, caps[:1]) if caps else []

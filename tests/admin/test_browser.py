@@ -93,12 +93,18 @@ async def test_signing_in(start, page, pasted):
         await expect(page.get_by_text(shown)).to_be_visible()
 
 
-async def test_a_stop_while_the_proxy_is_away_is_sent_when_it_is_back(start, provider, page):
+async def stop_while_away(start, provider, page):
+    """Presses Stop on the conversation `one` while the page can't reach its proxy."""
     proxy, provider.brain = await start(), STUCK
     await visit(page, [proxy], f"id={(await proxy.chat(id='one')).conversation}")
     await expect(button(page, "Stop")).to_be_visible()
     await page.route("**/admin/**", lambda route: route.abort())
     await button(page, "Stop").click()
+    return proxy
+
+
+async def test_a_stop_while_the_proxy_is_away_is_sent_when_it_is_back(start, provider, page):
+    proxy = await stop_while_away(start, provider, page)
     await expect(page.get_by_role("alert")).to_contain_text("Not yet done: stop one.")
     await page.unroute("**/admin/**")
     await expect(page.get_by_role("alert")).to_be_hidden()

@@ -2,7 +2,7 @@
 
 from playwright.async_api import expect
 
-from tests.admin.test_browser import PHONE, button, on_both, page, visit
+from tests.admin.test_browser import PHONE, button, on_both, page, stop_while_away, visit
 from tests.asking.test_waiting import DEAR, FOR_ONE_CALL, asking, send, waiting
 from tests.support.customers import POLICY, as_customer
 from tests.support.fleet import STUCK, Fleet, word
@@ -57,11 +57,7 @@ async def test_every_blocked_customer_is_listed_and_a_slip_changes_nothing(start
 
 
 async def test_a_queued_stop_outlasts_a_change_of_token(start, provider, page):
-    proxy, provider.brain = await start(), STUCK
-    await visit(page, [proxy], f"id={(await proxy.chat(id='one')).conversation}")
-    await expect(button(page, "Stop")).to_be_visible()
-    await page.route("**/admin/**", lambda route: route.abort())
-    await button(page, "Stop").click()
+    proxy = await stop_while_away(start, provider, page)
     await button(page, "Pause default").click()
     await expect(page.get_by_role("alert")).to_contain_text("Not yet done: stop one, pause default.")
     proxy.runtime.admin_token = "new"

@@ -10,7 +10,8 @@ import pytest
 import redis
 
 from proxy.cli.summary import limits_lines
-from proxy.ledger.issued_keys import IssuedKey, save_keys, stored_keys
+from proxy.ledger.issued_keys import IssuedKey, save_keys
+from proxy.ledger.keyring import Keyring
 from proxy.policy.load import parse_policy
 from proxy.policy.settings import key_digest, new_key
 from tests.support.issued import ANN, TEAM, as_admin, issue
@@ -179,7 +180,9 @@ async def test_an_older_backup_does_not_revive_a_revoked_key(start, tmp_path):
         database.execute("DELETE FROM journals WHERE journal = 'keys' AND place = 1")
     await proxy.runtime.keyring.poll()
     assert "revoked" in await trouble(proxy, bob["key"])
-    assert [key.status(0) for key in await stored_keys(proxy.runtime.ledger.journals)] == ["revoked"]
+    stored = Keyring(proxy.runtime.ledger)
+    await stored.refresh()
+    assert [key.status(0) for key in stored.by_digest.values()] == ["revoked"]
 
 
 async def test_the_commands_work_before_a_proxy_starts_and_with_workers(serve, tmp_path):

@@ -77,7 +77,7 @@ async def _begin(call: Call, stop: CallError) -> WaitingCall | None:
         return None
     if seated is None:
         return None
-    waiting = replace(waiting, question=replace(question, asked_at=seated.asked_at, until=seated.until))
+    waiting = waiting.with_times(seated.asked_at, seated.until)
     if seated.is_first:
         for tell in call.services.waiting_room.on_question:
             tell(waiting)

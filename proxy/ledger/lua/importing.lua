@@ -3,7 +3,6 @@
 -- Here FORMAT is that of an unfinished import. The key `import` names the one import that may write.
 
 local IMPORT = P .. 'import'
-local QUESTION_KEPT = 35 * 86400
 
 function operations.begin_import()
   call('SET', IMPORT, owner)

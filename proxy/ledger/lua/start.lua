@@ -10,6 +10,7 @@
 
 local P = 'loopfuse:'
 local NEVER = 1e11
+local QUESTION_KEPT = 35 * 86400
 local FIRST_BINARY = 7  -- in ARGV
 
 local call = redis.call

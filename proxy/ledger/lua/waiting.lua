@@ -4,7 +4,6 @@
 
 local WAITING = P .. 'waiting'
 local MOST_WAITING = 100
-local QUESTION_KEPT = 35 * 86400
 
 -- Each as its body and its question's two times. Those that are overdue are deleted on the way.
 local function waiting_calls_of(caller)
