@@ -96,8 +96,7 @@ async def _is_new_stop(ledger: Ledger, run: Run, verdict: Verdict, stopped: Stop
     """Calls that run side by side all find the stop new, so the ledger says which was first."""
     if not stops.is_stopped_anew(run, verdict, stopped, enforced=stopped is outcome.trouble):
         return False
-    thread = "" if stops.ends_conversation(run, stopped) else run.thread.id
-    which = digest(run.conversation.id, thread, stopped.code, stopped.stop.cap, str(verdict.shared.limits.starts))
+    which = digest(*stops.identity(run, verdict, stopped))
     kind = "unproven-stop" if run.caller.is_unproven else "stop"
     with suppress(LedgerUnavailable):
         return run.is_unrecorded or await ledger.count(Counter(f"{kind}/{which}", ACTIVE_SECONDS)) == 1

@@ -89,6 +89,13 @@ def is_stopped_anew(run: Run, verdict: Verdict, error: Stopped, *, enforced: boo
     return known.starts != verdict.shared.limits.starts and not is_still_out_of_money
 
 
+def identity(run: Run, verdict: Verdict, error: Stopped) -> list[str]:
+    """What all the calls that meet one stop agree on. A person's turn lifts other stops, but refills no cap."""
+    thread = "" if ends_conversation(run, error) else run.thread.id
+    times_lifted = run.conversation.resumes if error.stop.cap else verdict.shared.limits.starts
+    return [run.conversation.id, thread, error.code, error.stop.cap, str(times_lifted)]
+
+
 def remember(run: Run, verdict: Verdict, ending: Ending, memory: Memory) -> Memory:
     stopped = ending.error or ending.would_refuse
     if not isinstance(stopped, Stopped) or run.request.job:  # a job's high guess must not end the work beside it

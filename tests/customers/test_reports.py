@@ -108,6 +108,23 @@ async def test_a_stopped_run_counts_once_however_often_it_tries(start, provider)
     assert (total["stops"], total["refused_calls"]) == (1, 20 - len(provider.seen))
 
 
+async def test_a_spent_cap_is_one_stop_however_many_messages_waited_for_it(start, provider):
+    proxy, provider.brain = await start("conversation: {max_usd: 0.5}"), Say(tokens=10**6)
+    provider.go.clear()
+    calls = [asyncio.create_task(proxy.chat("Write it all.", id="one", max_tokens=10**6))]
+    await until(lambda: provider.open)
+    for text in ("Is it ready?", "Make it shorter.", "Add a title."):
+        calls.append(asyncio.create_task(proxy.chat(text, id="one")))
+        await until(lambda: proxy.runtime.books.waiting == len(calls) - 1)
+    provider.go.set()
+    answers = await asyncio.gather(*calls)
+    assert [answer.code for answer in answers] == [None, *["budget_exceeded"] * 3]
+    assert (await proxy.admin("report"))["total"]["stops"] == await proxy.metric("new_stops_total") == 1
+    await proxy.admin(f"conversations/{answers[0].conversation}/resume", {})
+    assert (await proxy.chat("Go on.", id="one")).code == "budget_exceeded"
+    assert (await proxy.admin("report"))["total"]["stops"] == 2
+
+
 @pytest.mark.parametrize(
     ("limits", "code"),
     [
