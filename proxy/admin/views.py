@@ -225,10 +225,16 @@ async def thread_rows(ledger: Ledger, conversation: str, *, has_ended: bool = Fa
 
 
 async def threads_now(ledger: Ledger, row: Json) -> list[Json]:
-    """A thread's status is what its last call met. But the main thread is stopped and resumed with its conversation."""
+    """A thread's status is what its last call met, unless its next one waits.
+
+    The main thread is also stopped and resumed with its conversation.
+    """
     threads = await thread_rows(ledger, row["id"], has_ended=bool(row["run"] and row["run"]["has_ended"]))
+    waiting = set(row["question"]["threads"]) if row["question"] else set()
     for thread in threads:
-        if thread["id"] == MAIN and thread["status"] != "finished" and (thread["code"] or row["code"]):
+        if thread["id"] in waiting:
+            thread.update(status="waiting", code=None, cause=None)
+        elif thread["id"] == MAIN and thread["status"] != "finished" and (thread["code"] or row["code"]):
             thread.update(status=row["status"], code=row["code"], cause=row["cause"])
     return threads
 

@@ -113,6 +113,25 @@ async def test_a_chat_whose_next_message_waited_through_a_restart_has_not_finish
     assert (row["has_finished"], row["last_error"] or row["code"]) == (False, "budget_exceeded")
 
 
+@pytest.mark.parametrize("waits", ["main", "research"])
+@pytest.mark.parametrize("last_reply", [Say("Done.", tokens=500), Say("", call("look").calls, tokens=500)])
+async def test_the_tree_shows_which_thread_waits(start, provider, waits, last_reply):
+    proxy = await start("{on_stop: ask, conversation: {max_usd: 0.045}}")
+    fleet = Fleet([proxy], provider)
+    headers = {"main": {}, "research": {"x-loopfuse-thread": "research", "x-loopfuse-parent-thread": "main"}}
+    agents = {name: fleet.agent(word(), id="one", max_tokens=500, headers=each) for name, each in headers.items()}
+    for agent in agents.values():
+        id = (await agent.step(last_reply)).conversation
+    reply = asyncio.create_task(agents[waits].hear("Go on."))
+    await until(lambda: len(proxy.runtime.services.waiting_room) == 1)
+    assert (await shown(proxy))["status"] == "waiting"
+    assert [thread["id"] for thread in await fleet.tree(id) if thread["status"] == "waiting"] == [waits]
+    await proxy.admin(f"conversations/{id}/resume", {"add_usd": 1})
+    assert (await reply).status == 200
+    await proxy.idle()
+    assert {thread["id"]: thread["status"] for thread in await fleet.tree(id)}[waits] == "running"
+
+
 async def test_a_next_message_that_is_stopped_at_once_leaves_its_stop(start, provider):
     proxy = await start()
     chat = await finished_chat(proxy, provider)
